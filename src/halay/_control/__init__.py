@@ -1,0 +1,1 @@
+"""How ranks find each other, and how the launcher learns who lost whom."""

@@ -1,0 +1,114 @@
+"""A rank's side of the rendezvous."""
+
+import contextlib
+import os
+import socket
+import time
+from collections.abc import Iterator, Sequence
+
+from halay._config import Settings
+from halay._control.messages import MAX_BYTES, BadMessageError, Message, is_same_user, seal, unseal
+from halay._errors import HorovodInternalError, list_ranks, notice
+
+# Signals that land on another thread reach Python's handlers only between waits.
+_TICK_SECONDS = 0.2
+
+
+@contextlib.contextmanager
+def meet(settings: Settings, members: Sequence[int], purpose: str) -> Iterator[int]:
+    """Yield the descriptor of the members' shared memory, which the caller then owns.
+
+    Leaving the block waits until every member has left it, so all are attached before any goes on.
+    """
+    if len(members) == 1:
+        yield os.memfd_create("halay", os.MFD_CLOEXEC)
+        return
+    with _Call(settings, purpose) as call:
+        call.send({"meet": list(members), "rank": settings.placement.rank})
+        (memory,) = call.wait_for("memory")
+        os.set_inheritable(memory, False)
+        yield memory
+        call.send({"ready": True})
+        call.wait_for("go")
+
+
+def report_loss(settings: Settings, peer: int) -> None:
+    """Tell the launcher that this rank fails because of `peer`, so that it blames the right one."""
+    if settings.rendezvous is None:
+        return
+    with contextlib.suppress(OSError, HorovodInternalError), _Call(settings, "a report") as call:
+        call.send({"lost": peer, "rank": settings.placement.rank})
+        call.receive()
+
+
+class _Call(contextlib.AbstractContextManager["_Call"]):
+    def __init__(self, settings: Settings, purpose: str) -> None:
+        self._settings = settings
+        self._purpose = purpose
+        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._socket.settimeout(_TICK_SECONDS)
+        if self._socket.connect_ex(f"\0{settings.rendezvous}") or not is_same_user(self._socket):
+            self._socket.close()
+            raise self._no_launcher()
+
+    def __exit__(self, *exception: object) -> None:
+        self._socket.close()
+
+    def send(self, message: Message) -> None:
+        try:
+            self._socket.send(seal(message, self._settings.secret), socket.MSG_NOSIGNAL)
+        except OSError as error:
+            raise self._no_launcher() from error
+
+    def receive(self) -> tuple[Message, list[int]]:
+        """The next message and its descriptors. The message is empty if none came within a tick."""
+        try:
+            packet, descriptors, _, _ = socket.recv_fds(self._socket, MAX_BYTES + 1, 1)
+            return unseal(packet, self._settings.secret), descriptors
+        except TimeoutError:
+            return {}, []
+        except (ConnectionError, BadMessageError) as error:
+            raise self._no_launcher() from error
+
+    def wait_for(self, answer: str) -> list[int]:
+        patience, rank = self._settings.start, self._settings.placement.rank
+        began = time.monotonic()
+        next_warning = patience.warn_after
+        missing = "the launcher"
+        while True:
+            message, descriptors = self.receive()
+            if answer in message:
+                return descriptors
+            self._raise_if_refused(message)
+            if message.get("missing"):
+                missing = list_ranks(message["missing"])
+            elif not message:
+                self.send({"who": True})
+                continue
+            waited = time.monotonic() - began
+            text = f"{self._purpose}: rank {rank} has waited {waited:.0f} s for {missing} to call it too"
+            if waited >= patience.fail_after:
+                raise HorovodInternalError(f"{text}. Allow more time with --start-timeout.")
+            if waited >= next_warning:
+                next_warning += patience.warn_after
+                notice(text)
+
+    def _raise_if_refused(self, message: Message) -> None:
+        placement = self._settings.placement
+        if "absent" in message:
+            report_loss(self._settings, message["absent"])
+            raise HorovodInternalError(
+                f"{self._purpose}: rank {message['absent']} ({placement.hostname}) {message['how']} "
+                f"while rank {placement.rank} waited for it"
+            )
+        if "taken" in message:
+            raise HorovodInternalError(
+                f"{self._purpose}: another process is already waiting as rank {placement.rank}. "
+                "Call init() only in the process that the launcher started, not in its children."
+            )
+
+    def _no_launcher(self) -> HorovodInternalError:
+        return HorovodInternalError(
+            f"{self._purpose}: rank {self._settings.placement.rank} cannot reach its launcher. The launcher "
+            "has ended, or this process has another user, network namespace or HALAY_SECRET than it was given."
+        )

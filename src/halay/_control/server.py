@@ -1,0 +1,151 @@
+"""The place where the ranks of one host meet. It runs in the process that started them."""
+
+import contextlib
+import os
+import selectors
+import socket
+import threading
+import time
+from dataclasses import dataclass, field
+
+from halay._config import RENDEZVOUS_VARIABLE, SECRET_VARIABLE
+from halay._control.messages import MAX_BYTES, Message, is_same_user, seal, unseal
+
+
+@dataclass
+class _Meeting:
+    """The members of one process set, as they collect its shared memory."""
+
+    memory: int
+    arrived: dict[int, socket.socket] = field(default_factory=dict)
+    ready: set[int] = field(default_factory=set)
+
+
+class Rendezvous:
+    """Hands each process set its shared memory, and lets it start once every member holds it.
+
+    The socket listens from construction, so ranks may be started before `start()` makes the thread.
+    """
+
+    def __init__(self) -> None:
+        self._secret = os.urandom(32).hex()
+        name = f"halay-{os.urandom(12).hex()}"
+        self.environment = {RENDEZVOUS_VARIABLE: name, SECRET_VARIABLE: self._secret}
+        # An abstract address leaves no file behind.
+        self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._listener.bind(f"\0{name}")
+        self._listener.listen(socket.SOMAXCONN)
+        self._stop = os.eventfd(0, os.EFD_CLOEXEC)
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(self._listener, selectors.EVENT_READ)
+        self._selector.register(self._stop, selectors.EVENT_READ)
+        self._thread = threading.Thread(target=self._serve, name="halay-rendezvous", daemon=True)
+        self._lock = threading.Lock()
+        self._meetings: dict[tuple[int, ...], _Meeting] = {}
+        self._seats: dict[socket.socket, tuple[tuple[int, ...], int]] = {}
+        self._exits: dict[int, str] = {}
+        self._losses: dict[int, int] = {}
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def rank_exited(self, rank: int, how: str) -> None:
+        """End every wait for `rank`. `how` completes "rank 1 ...", as in "exited with code 0"."""
+        with self._lock:
+            self._exits[rank] = how
+            for members in [members for members in self._meetings if rank in members]:
+                self._end(members, {"absent": rank, "how": how})
+
+    def rank_lost_by(self, rank: int) -> int | None:
+        """The peer whose departure made a call on `rank` raise, if any: the cause behind its failure."""
+        with self._lock:
+            return self._losses.get(rank)
+
+    def close(self) -> None:
+        if self._thread.is_alive():
+            os.eventfd_write(self._stop, 1)
+            self._thread.join()
+        for meeting in self._meetings.values():
+            os.close(meeting.memory)
+        for key in list(self._selector.get_map().values()):
+            if isinstance(key.fileobj, socket.socket):
+                key.fileobj.close()
+        self._selector.close()
+        os.close(self._stop)
+
+    def _serve(self) -> None:
+        while True:
+            for key, _ in self._selector.select():
+                if not isinstance(key.fileobj, socket.socket):
+                    return
+                if key.fileobj is self._listener:
+                    self._accept()
+                else:
+                    with self._lock:
+                        self._read(key.fileobj)
+
+    def _accept(self) -> None:
+        try:
+            connection, _ = self._listener.accept()
+        except OSError:  # Out of descriptors: the caller stays queued, and its own wait reports that.
+            time.sleep(0.05)
+            return
+        if is_same_user(connection):
+            connection.setblocking(False)
+            self._selector.register(connection, selectors.EVENT_READ)
+        else:
+            connection.close()
+
+    def _read(self, connection: socket.socket) -> None:
+        try:
+            self._handle(connection, unseal(connection.recv(MAX_BYTES + 1), self._secret))
+        except (OSError, ValueError, KeyError, TypeError):  # A hang-up, or not one of our ranks.
+            if connection in self._seats:
+                members, rank = self._seats[connection]
+                self._end(members, {"absent": rank, "how": "died or gave up waiting"})
+            self._selector.unregister(connection)
+            connection.close()
+
+    def _handle(self, connection: socket.socket, message: Message) -> None:
+        if "meet" in message:
+            self._seat(connection, tuple(message["meet"]), message["rank"])
+        elif "lost" in message:
+            self._losses.setdefault(message["rank"], message["lost"])
+            self._send(connection, {"noted": True})
+        elif connection in self._seats:  # Otherwise the meeting has just ended, and the answer is on its way.
+            members, rank = self._seats[connection]
+            meeting = self._meetings[members]
+            if "ready" not in message:
+                self._send(connection, {"missing": sorted(set(members) - meeting.ready)})
+                return
+            meeting.ready.add(rank)
+            if len(meeting.ready) == len(members):
+                for member in members:
+                    self._losses.pop(member, None)
+                self._end(members, {"go": True})
+
+    def _seat(self, connection: socket.socket, members: tuple[int, ...], rank: int) -> None:
+        for gone, how in self._exits.items():
+            if gone in members:
+                self._send(connection, {"absent": gone, "how": how})
+                return
+        if members not in self._meetings:
+            self._meetings[members] = _Meeting(os.memfd_create("halay", os.MFD_CLOEXEC))
+        meeting = self._meetings[members]
+        if rank in meeting.arrived:
+            self._send(connection, {"taken": True})
+            return
+        meeting.arrived[rank] = connection
+        self._seats[connection] = (members, rank)
+        socket.send_fds(connection, [seal({"memory": True}, self._secret)], [meeting.memory])
+
+    def _end(self, members: tuple[int, ...], outcome: Message) -> None:
+        meeting = self._meetings.pop(members)
+        os.close(meeting.memory)
+        for connection in meeting.arrived.values():
+            del self._seats[connection]
+            self._send(connection, outcome)
+
+    def _send(self, connection: socket.socket, message: Message) -> None:
+        with contextlib.suppress(OSError):  # The hang-up is seen by the next read.
+            connection.send(seal(message, self._secret), socket.MSG_NOSIGNAL)
