@@ -1,5 +1,23 @@
 """Distributed training with Horovod's API. Import a binding: `halay.torch` or `halay.numpy`."""
 
+from typing import TYPE_CHECKING
+
+from halay._coexistence import warn_if_horovod_is_installed as _warn_if_horovod_is_installed
 from halay._version import VERSION as __version__
 
-__all__ = ["__version__"]
+__all__ = ["__version__", "run"]
+
+if TYPE_CHECKING:
+    from halay._launch.function import run
+else:
+
+    def __getattr__(name: str) -> object:
+        # Every rank imports this package, and none of them needs the launcher.
+        if name == "run":
+            from halay._launch.function import run
+
+            return run
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+_warn_if_horovod_is_installed()

@@ -1,0 +1,1 @@
+"""The `halay` command. Each subcommand is a module with `main(arguments) -> int`."""

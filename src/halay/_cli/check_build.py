@@ -1,0 +1,39 @@
+"""`--check-build`: what this installation can do, in the table that Horovod's users and scripts know."""
+
+import importlib
+import importlib.util
+
+from halay._version import VERSION
+
+# Each framework's label, and the modules that must exist: the framework and Halay's binding for it.
+_FRAMEWORKS = {
+    "TensorFlow": ("tensorflow", "halay.tensorflow"),
+    "PyTorch": ("torch", "halay.torch"),
+    "MXNet": ("mxnet", "halay.mxnet"),
+    "Keras": ("keras", "halay.keras"),
+    "JAX": ("jax", "halay.jax"),
+    "NumPy": ("numpy", "halay.numpy"),
+}
+
+
+def describe_build() -> str:
+    try:
+        core, detail = True, f"{importlib.import_module('halay._native').kernels()} kernels"
+    except ImportError as error:
+        core, detail = False, f"the native core does not load; reinstall Halay: {error}"
+    sections = {
+        "Frameworks": {
+            label: core and all(map(importlib.util.find_spec, modules))
+            for label, modules in _FRAMEWORKS.items()
+        },
+        "Controllers": {"MPI": False, "Gloo": False, "Halay": core},
+        "Tensor Operations": {
+            **dict.fromkeys(("NCCL", "DDL", "CCL", "MPI", "Gloo"), False),
+            f"Shared memory ({detail})": core,
+        },
+    }
+    lines = [f"Halay v{VERSION}:"]
+    for title, rows in sections.items():
+        lines += ["", f"Available {title}:"]
+        lines += [f"    [{'X' if available else ' '}] {label}" for label, available in rows.items()]
+    return "\n".join(lines)

@@ -1,0 +1,46 @@
+"""The entry points of `halay` and `horovodrun`."""
+
+import importlib
+import signal
+import sys
+
+from halay._errors import notice
+from halay._version import VERSION
+
+_SUBCOMMANDS = {
+    "run": "start a job of several ranks (`horovodrun` is the same command)",
+    "demo": "train a small model on several ranks",
+    "bench": "measure collectives and training beside Gloo and MPI",
+}
+_HELP = "\n".join(
+    [
+        "usage: halay COMMAND [ARGUMENT ...]\n",
+        *(f"  {name:<7}{summary}" for name, summary in _SUBCOMMANDS.items()),
+        "\nexample: halay run -np 2 python train.py",
+        "`halay COMMAND --help` describes a command.",
+    ]
+)
+
+
+def main(arguments: list[str] | None = None) -> int:
+    name, *rest = (sys.argv[1:] if arguments is None else arguments) or [""]
+    if name in ("-h", "--help", "help"):
+        print(_HELP)
+        return 0
+    if name in ("-v", "--version"):
+        print(VERSION)
+        return 0
+    if name not in _SUBCOMMANDS:
+        if name:
+            notice(f"{name!r} is not a command.")
+        print(_HELP, file=sys.stderr)
+        return 2
+    try:
+        # Imported on demand, so that `run` does not pay for the frameworks that the others load.
+        return int(importlib.import_module(f"halay._cli.{name}").main(rest))
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+
+
+def horovodrun() -> int:
+    return main(["run", *sys.argv[1:]])

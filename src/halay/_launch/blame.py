@@ -1,0 +1,104 @@
+"""Which rank a failed job is blamed on, and how that is told."""
+
+import signal
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from halay._config import Placement
+
+_TRACEBACK_LINES = 20
+_OTHER_LINES = 5
+_LINE_CHARACTERS = 1000
+_TRACEBACK_HEADINGS = ("Traceback (most recent call last)", "Fatal Python error")
+
+
+class Exit(NamedTuple):
+    rank: int
+    status: int  # The exit code, or minus the number of a fatal signal.
+    lost: int | None = None  # The peer whose departure made a call on this rank raise.
+    stopped: bool = False  # The agent had signalled this rank, so its status says nothing about the cause.
+
+    @property
+    def failed(self) -> bool:
+        return self.status != 0 and not self.stopped
+
+
+class Failure(NamedTuple):
+    code: int
+    text: str
+
+
+def signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
+
+
+def describe_status(status: int) -> str:
+    """The words that complete "rank 1 ..."."""
+    return f"exited with code {status}" if status >= 0 else f"was killed by {signal_name(-status)}"
+
+
+def chain_of_losses(rank: int, lost_by: Callable[[int], int | None]) -> list[int]:
+    """`rank`, the peer that it lost, the peer which that one lost, and so on."""
+    chain = [rank]
+    while (peer := lost_by(chain[-1])) is not None and peer not in chain:
+        chain.append(peer)
+    return chain
+
+
+def find_failure(
+    exits: Sequence[Exit], placements: Sequence[Placement], stderr: Mapping[int, bytes | bytearray]
+) -> Failure | None:
+    """The cause of the job's failure, from the exits in the order in which they were seen.
+
+    That order alone misleads: a rank tells its peers that it is leaving before its process ends, and
+    they may raise and exit sooner than it does.
+    """
+    by_rank = {end.rank: end for end in exits}
+    first = next((end for end in exits if end.failed), None)
+    if first is None:
+        return None
+    ranks = chain_of_losses(first.rank, lambda rank: by_rank[rank].lost if rank in by_rank else None)
+    chain = [by_rank[rank] for rank in ranks if rank in by_rank]
+    failed = [end for end in chain if end.failed][-1]
+    cause = chain[-1]
+    who = f"rank {cause.rank} ({placements[cause.rank].hostname})"
+    if cause is failed:
+        verdict = f"{who} {describe_status(cause.status)}"
+        if cause.status == -signal.SIGKILL:
+            verdict += ". If nobody sent that signal, the machine may have run out of memory"
+    else:
+        how = "left the job, but did not exit," if cause.stopped else describe_status(0)
+        verdict = (
+            f"{who} {how} while rank {failed.rank} waited for it. "
+            "Every rank must make the same collective calls, or call join() when it runs out of data"
+        )
+    # A rank that raised and then hung on its way out holds the traceback that matters.
+    witness = (
+        cause if cause.stopped and _traceback_start(_lines(stderr.get(cause.rank, b""))) >= 0 else failed
+    )
+    quoted = "".join(f"    {line}\n" for line in tail(stderr.get(witness.rank, b"")))
+    heading = f"the last error output of rank {witness.rank}:\n{quoted}halay: " if quoted else ""
+    code = failed.status if failed.status > 0 else 128 - failed.status
+    return Failure(code, f"{heading}{verdict}.")
+
+
+def tail(stderr: bytes | bytearray) -> list[str]:
+    """The end of the last traceback, or else the last few lines."""
+    lines = _lines(stderr)
+    start = _traceback_start(lines)
+    shown = lines[start:][-_TRACEBACK_LINES:] if start >= 0 else lines[-_OTHER_LINES:]
+    return [line if len(line) <= _LINE_CHARACTERS else f"{line[:_LINE_CHARACTERS]}..." for line in shown]
+
+
+def _lines(output: bytes | bytearray) -> list[str]:
+    """The lines that are not blank, with only the last state of a progress bar."""
+    lines = output.decode(errors="replace").split("\n")
+    return [line.rstrip().rpartition("\r")[2] for line in lines if line.strip()]
+
+
+def _traceback_start(lines: list[str]) -> int:
+    starts = [index for index, line in enumerate(lines) if any(text in line for text in _TRACEBACK_HEADINGS)]
+    return starts[-1] if starts else -1

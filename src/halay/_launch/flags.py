@@ -1,0 +1,174 @@
+"""Every flag and `HOROVOD_*` variable of Horovod's launcher, and what becomes of it here."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from halay._launch.job import LaunchError
+
+
+class Kind(NamedTuple):
+    """The values that a flag takes."""
+
+    arity: int
+    expected: str
+    convert: Callable[[str], Any] = str
+    accepts: Callable[[Any], bool] = lambda value: True
+
+
+_LEVELS = ("TRACE", "DEBUG", "INFO", "WARNING", "ERROR", "FATAL")
+SWITCH = Kind(0, "true or false", lambda text: text.lower() == "true")
+TEXT = Kind(1, "a value")
+COUNT = Kind(1, "a whole number of 1 or more", int, lambda value: value >= 1)
+WHOLE = Kind(1, "a whole number of 0 or more", int, lambda value: value >= 0)
+NUMBER = Kind(1, "a number of 0 or more", float, lambda value: 0 <= value < math.inf)
+LEVEL = Kind(1, f"one of {', '.join(_LEVELS)}", str.upper, lambda value: value in _LEVELS)
+PAIR = Kind(2, "two whole numbers", int)
+
+
+class Flag(NamedTuple):
+    names: str  # Separated by spaces. The first is the flag's key.
+    kind: Kind
+    variable: str = ""  # The environment variable of the same meaning.
+    config: str = ""  # Its place in a --config-file.
+    off: str = ""  # The names that turn a switch off.
+    ignored: str = ""  # Why it has no effect.
+    refused: str = ""  # What is not supported yet, and what to do.
+
+    @property
+    def key(self) -> str:
+        return self.names.split()[0]
+
+
+class Choice(NamedTuple):
+    """A flag's value, and how the user spelled the flag."""
+
+    spelling: str
+    value: Any
+
+
+Choices = dict[str, Choice]
+
+REMOTE_HOSTS = "jobs on other hosts are not supported yet. Run on this machine with -np N."
+_ELASTIC = "elastic jobs are not supported yet. Remove it to run with a fixed number of ranks."
+_TIMELINE = "the timeline is not supported yet. Remove it to run without one."
+_OTHER_LAUNCHER = (
+    "starting ranks through MPI or jsrun is not supported yet. Remove it: one host needs neither."
+)
+_LOCAL = "the ranks of one host talk through shared memory, with no network, MPI, Gloo or NCCL"
+_NO_TUNING = "Halay has no cycle, cache or fusion buffer to tune"
+_NO_LOG = "Halay prints only warnings and errors"
+
+# fmt: off
+_FLAGS = (
+    Flag("--help -h", SWITCH),
+    Flag("--version -v", SWITCH),
+    Flag("--check-build -cb", SWITCH),
+    Flag("--num-proc -np", COUNT),
+    Flag("--hosts -H", TEXT),
+    Flag("--config-file", TEXT),
+    Flag("--output-filename", TEXT),
+    Flag("--prefix-output-with-timestamp -prefix-timestamp", SWITCH),
+    Flag("--verbose", SWITCH),
+    Flag("--grace-seconds", NUMBER),
+    Flag("--start-timeout", NUMBER, "HOROVOD_START_TIMEOUT"),
+    Flag("--stall-check", SWITCH, "HOROVOD_STALL_CHECK_DISABLE", "stall_check.enabled", "--no-stall-check"),
+    Flag("--stall-check-warning-time-seconds", NUMBER, "HOROVOD_STALL_CHECK_TIME_SECONDS",
+         "stall_check.warning_time_seconds"),
+    Flag("--stall-check-shutdown-time-seconds", NUMBER, "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS",
+         "stall_check.shutdown_time_seconds"),
+
+    Flag("--hostfile -hostfile", TEXT, refused=REMOTE_HOSTS),
+    Flag("--mpi", SWITCH, refused=_OTHER_LAUNCHER),
+    Flag("--jsrun", SWITCH, refused=_OTHER_LAUNCHER),
+    Flag("--min-np --min-num-proc", WHOLE, refused=_ELASTIC),
+    Flag("--max-np --max-num-proc", WHOLE, refused=_ELASTIC),
+    Flag("--host-discovery-script", TEXT, refused=_ELASTIC),
+    Flag("--slots-per-host", WHOLE, refused=_ELASTIC),
+    Flag("--elastic-timeout", NUMBER, "HOROVOD_ELASTIC_TIMEOUT", refused=_ELASTIC),
+    Flag("--reset-limit", WHOLE, refused=_ELASTIC),
+    Flag("--blacklist-cooldown-range", PAIR, refused=_ELASTIC),
+    Flag("--timeline-filename", TEXT, "HOROVOD_TIMELINE", "timeline.filename", refused=_TIMELINE),
+    Flag("--timeline-mark-cycles", SWITCH, "HOROVOD_TIMELINE_MARK_CYCLES", "timeline.mark_cycles",
+         "--no-timeline-mark-cycles", refused=_TIMELINE),
+
+    Flag("--ssh-port -p", WHOLE, ignored=_LOCAL),
+    Flag("--ssh-identity-file -i", TEXT, ignored=_LOCAL),
+    Flag("--network-interfaces --network-interface", TEXT, "HOROVOD_GLOO_IFACE", ignored=_LOCAL),
+    Flag("--gloo", SWITCH, "HOROVOD_CONTROLLER", ignored=_LOCAL),
+    Flag("--gloo-timeout-seconds", NUMBER, "HOROVOD_GLOO_TIMEOUT_SECONDS",
+         "library_options.gloo_timeout_seconds", ignored=_LOCAL),
+    Flag("--mpi-args", TEXT, ignored=_LOCAL),
+    Flag("--binding-args", TEXT, ignored=_LOCAL),
+    Flag("--tcp", SWITCH, ignored=_LOCAL),
+    Flag("--mpi-threads-disable", SWITCH, "HOROVOD_MPI_THREADS_DISABLE",
+         "library_options.mpi_threads_disable", "--no-mpi-threads-disable", ignored=_LOCAL),
+    Flag("--num-nccl-streams", WHOLE, "HOROVOD_NUM_NCCL_STREAMS", "library_options.num_nccl_streams",
+         ignored=_LOCAL),
+    Flag("--hierarchical-allreduce", SWITCH, "HOROVOD_HIERARCHICAL_ALLREDUCE",
+         "params.hierarchical_allreduce", "--no-hierarchical-allreduce", ignored=_LOCAL),
+    Flag("--hierarchical-allgather", SWITCH, "HOROVOD_HIERARCHICAL_ALLGATHER",
+         "params.hierarchical_allgather", "--no-hierarchical-allgather", ignored=_LOCAL),
+    Flag("--torus-allreduce", SWITCH, "HOROVOD_TORUS_ALLREDUCE", "params.torus_allreduce",
+         "--no-torus-allreduce", ignored=_LOCAL),
+    Flag("--fusion-threshold-mb", WHOLE, "HOROVOD_FUSION_THRESHOLD", "params.fusion_threshold_mb",
+         ignored=_NO_TUNING),
+    Flag("--cycle-time-ms", NUMBER, "HOROVOD_CYCLE_TIME", "params.cycle_time_ms", ignored=_NO_TUNING),
+    Flag("--cache-capacity", WHOLE, "HOROVOD_CACHE_CAPACITY", "params.cache_capacity", ignored=_NO_TUNING),
+    Flag("--autotune", SWITCH, "HOROVOD_AUTOTUNE", "autotune.enabled", "--no-autotune", ignored=_NO_TUNING),
+    Flag("--autotune-log-file", TEXT, "HOROVOD_AUTOTUNE_LOG", "autotune.log_file", ignored=_NO_TUNING),
+    Flag("--autotune-warmup-samples", WHOLE, "HOROVOD_AUTOTUNE_WARMUP_SAMPLES", "autotune.warmup_samples",
+         ignored=_NO_TUNING),
+    Flag("--autotune-steps-per-sample", WHOLE, "HOROVOD_AUTOTUNE_STEPS_PER_SAMPLE",
+         "autotune.steps_per_sample", ignored=_NO_TUNING),
+    Flag("--autotune-bayes-opt-max-samples", WHOLE, "HOROVOD_AUTOTUNE_BAYES_OPT_MAX_SAMPLES",
+         "autotune.bayes_opt_max_samples", ignored=_NO_TUNING),
+    Flag("--autotune-gaussian-process-noise", NUMBER, "HOROVOD_AUTOTUNE_GAUSSIAN_PROCESS_NOISE",
+         "autotune.gaussian_process_noise", ignored=_NO_TUNING),
+    Flag("--thread-affinity", WHOLE, "HOROVOD_THREAD_AFFINITY", "library_options.thread_affinity",
+         ignored="Halay has no busy background thread to pin"),
+    Flag("--disable-cache", SWITCH, ignored="the launcher caches nothing"),
+    Flag("--log-level", LEVEL, "HOROVOD_LOG_LEVEL", "logging.level", ignored=_NO_LOG),
+    Flag("--log-with-timestamp --no-log-hide-timestamp", SWITCH, "HOROVOD_LOG_HIDE_TIME",
+         "logging.with_timestamp", "--log-without-timestamp --log-hide-timestamp", ignored=_NO_LOG),
+)
+# fmt: on
+FLAGS = {flag.key: flag for flag in _FLAGS}
+
+# Variables with no flag, by how their names begin. An empty reason means that the variable gets its way.
+_OTHER_VARIABLES = {
+    "HOROVOD_DYNAMIC_PROCESS_SETS": "",
+    "HOROVOD_WITH": "Halay is compiled against no framework",
+    "HOROVOD_GPU": _LOCAL,
+    "HOROVOD_CPU_OPERATIONS": _LOCAL,
+    "HOROVOD_GLOO": _LOCAL,
+    "HOROVOD_MPI": _LOCAL,
+    "HOROVOD_NCCL": _LOCAL,
+    "HOROVOD_CCL": _LOCAL,
+}
+
+
+def why_variable_is_ignored(name: str) -> str:
+    """The reason that a `HOROVOD_*` variable has no effect, or "" if it has one."""
+    for flag in _FLAGS:
+        if flag.variable == name:
+            return flag.ignored or flag.refused.partition(". ")[0]
+    for beginning, reason in _OTHER_VARIABLES.items():
+        if name.startswith(beginning):
+            return reason
+    return "Halay has no such setting"
+
+
+def choose(key: str, spelling: str, value: object) -> Choice:
+    """Check and convert a value from the command line, a config file or Python."""
+    kind = FLAGS[key].kind
+    try:
+        if kind is SWITCH and not isinstance(value, bool):
+            raise ValueError
+        if kind is PAIR and isinstance(value, list | tuple):
+            return Choice(spelling, [kind.convert(str(part)) for part in value])
+        if kind.accepts(converted := kind.convert(str(value))):
+            return Choice(spelling, converted)
+    except ValueError:
+        pass
+    raise LaunchError(f"{spelling} takes {kind.expected}, not {value!r}.")

@@ -1,0 +1,149 @@
+"""The process that the user started: it shows the ranks' output, passes signals on, and gives the verdict."""
+
+import collections
+import contextlib
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from types import FrameType
+
+from halay._launch.blame import Exit, Failure, describe_status, find_failure, signal_name
+from halay._launch.job import Job
+from halay._launch.link import CHUNK_BYTES, Frame, Kind, pack, pack_fields, to_wire
+from halay._launch.local_agent import LocalAgent
+from halay._launch.output import Output
+
+_STDERR_TAIL_BYTES = 64 * 1024
+# Tools such as `timeout` signal both the launcher and its group. That is one request, not an impatient two.
+_REPEAT_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Outcome:
+    failure: Failure | None
+    signal: int | None  # The signal that stopped the launcher.
+    results: dict[int, bytearray]
+
+
+def launch_and_report(job: Job) -> int:
+    """Run the job, say last of all why it failed, and return its exit code."""
+    output = Output(job)
+    failure = Launcher(job, output).run().failure
+    if failure is None:
+        return 0
+    output.say(failure.text)
+    return failure.code
+
+
+class Launcher:
+    def __init__(self, job: Job, output: Output) -> None:
+        self._job = job
+        self._output = output
+        self._exits: list[Exit] = []
+        self._stderr: dict[int, bytearray] = collections.defaultdict(bytearray)
+        self._results: dict[int, bytearray] = collections.defaultdict(bytearray)
+        self._aborted: Failure | None = None
+        self._signal: int | None = None
+        self._stopped_at: float | None = None
+        self._finished = False
+        self._agent = LocalAgent()
+
+    def run(self) -> Outcome:
+        try:
+            self._send_job()
+            with self._handling_signals():  # Only now, because a handler must not write inside a frame.
+                for frame in self._agent.frames():
+                    self._receive(frame)
+        finally:
+            agent_end = self._agent.close(finished=self._finished)
+        failure = find_failure(self._exits, self._job.placements, self._stderr) or self._aborted
+        if failure is None and not self._finished:
+            failure = Failure(1, f"the job has ended, because the agent that owned its ranks {agent_end}")
+        return Outcome(failure, self._signal, self._results)
+
+    def _send_job(self) -> None:
+        job = self._job
+        call = job.call or b""
+        for start in range(0, len(call), CHUNK_BYTES):
+            self._agent.send(pack(Kind.CALL, 0, call[start : start + CHUNK_BYTES]))
+        order = pack_fields(
+            Kind.START,
+            command=[to_wire(word) for word in job.command],
+            environment={to_wire(name): to_wire(value) for name, value in job.environment.items()},
+            placements=[vars(placement) for placement in job.placements],
+            grace_seconds=job.grace_seconds,
+        )
+        self._agent.send(order)
+
+    def _receive(self, frame: Frame) -> None:
+        kind, rank, body = frame
+        if kind is Kind.STDERR:
+            self._stderr[rank] += body
+            del self._stderr[rank][:-_STDERR_TAIL_BYTES]
+        if kind in (Kind.STDOUT, Kind.STDERR):
+            self._output.write(kind, rank, body)
+            if self._output.reader_left and self._stopped_at is None:
+                self._stop(signal.SIGTERM, Failure(128 + signal.SIGPIPE, "stopped: the output was closed."))
+        elif kind is Kind.RESULT:
+            self._results[rank] += body
+        elif kind is Kind.STARTED:
+            self._tell("rank {rank} is process {pid}, with OMP_NUM_THREADS={threads}.", rank, frame.fields())
+        elif kind is Kind.EXITED:
+            self._exits.append(Exit(**frame.fields()))
+            self._tell("rank {rank} {how}.", rank, {"how": describe_status(self._exits[-1].status)})
+        elif kind is Kind.ABORTED:
+            self._aborted = self._aborted or Failure(**frame.fields())
+        elif kind is Kind.FINISHED:
+            self._finished = True
+            for pid in frame.fields()["survivors"]:
+                self._output.say(
+                    f"process {pid} survives SIGKILL: it is another user's, or stuck in a driver."
+                )
+
+    def _tell(self, text: str, rank: int, fields: dict[str, object]) -> None:
+        if self._job.verbose:
+            self._output.say(text.format(rank=rank, **fields))
+
+    def _stop(self, number: int, reason: Failure) -> None:
+        self._aborted = self._aborted or reason
+        self._stopped_at = time.monotonic()
+        self._agent.send(pack_fields(Kind.STOP, number=number, seconds=self._job.grace_seconds))
+        self._output.wait_for_readers_until(self._stopped_at + self._job.grace_seconds)
+
+    @contextlib.contextmanager
+    def _handling_signals(self) -> Iterator[None]:
+        handlers: dict[int, Callable[[int, FrameType | None], None]] = {
+            **dict.fromkeys((signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT), self._on_stop),
+            **dict.fromkeys((signal.SIGUSR1, signal.SIGUSR2), self._pass_on),
+            signal.SIGTSTP: self._on_suspend,
+        }
+        with contextlib.ExitStack() as restore:
+            if threading.current_thread() is threading.main_thread():
+                for number, handler in handlers.items():
+                    previous = signal.getsignal(number)
+                    # nohup's wish is respected. But a shell script's `&` ignores SIGINT without being asked.
+                    if previous is not None and (previous != signal.SIG_IGN or number == signal.SIGINT):
+                        restore.callback(signal.signal, number, previous)
+                        signal.signal(number, handler)
+            yield
+
+    def _on_stop(self, number: int, frame: FrameType | None) -> None:
+        self._signal = self._signal or number
+        if self._stopped_at is None:
+            self._stop(number, Failure(128 + number, f"stopped by {signal_name(number)}."))
+        elif number == signal.SIGINT and time.monotonic() - self._stopped_at > _REPEAT_SECONDS:
+            self._agent.send(pack_fields(Kind.STOP, number=signal.SIGKILL, seconds=0))
+            self._output.wait_for_readers_until(time.monotonic())
+
+    def _pass_on(self, number: int, frame: FrameType | None) -> None:
+        self._agent.send(pack_fields(Kind.SIGNAL, number=number))
+
+    def _on_suspend(self, number: int, frame: FrameType | None) -> None:
+        """Ctrl-Z pauses the ranks along with the launcher."""
+        self._pass_on(signal.SIGSTOP, frame)
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+        signal.signal(number, self._on_suspend)
+        self._pass_on(signal.SIGCONT, frame)

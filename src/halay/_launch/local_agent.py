@@ -1,0 +1,79 @@
+"""The launcher's handle on the agent of its own host."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from halay._launch.blame import describe_status
+from halay._launch.link import CHUNK_BYTES, Frame, FrameReader
+from halay._launch.processes import job_processes, send_signal
+
+# The agent needs only the standard library and this copy of Halay. Without `site` it starts sooner.
+_BOOTSTRAP = (
+    "import sys; sys.path.append(sys.argv[1]); from halay._launch.agent import main; main(int(sys.argv[2]))"
+)
+_SWEEP_SECONDS = 2.0
+
+
+class LocalAgent:
+    def __init__(self) -> None:
+        _fill_standard_descriptors()
+        self._link, far_end = socket.socketpair()
+        self._link.settimeout(None)  # Whatever default the calling program has set.
+        with far_end:
+            arguments = [str(Path(__file__).parents[2]), str(far_end.fileno())]
+            self._process = subprocess.Popen(
+                [sys.executable, "-SP", "-c", _BOOTSTRAP, *arguments],
+                stdin=subprocess.DEVNULL if _is_in_background() else None,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.PIPE,
+                pass_fds=[far_end.fileno()],
+                start_new_session=True,
+            )
+
+    def send(self, frame: bytes) -> None:
+        with contextlib.suppress(OSError):  # `frames` reports an agent that has gone.
+            self._link.sendall(frame, socket.MSG_NOSIGNAL)
+
+    def frames(self) -> Iterator[Frame]:
+        reader = FrameReader()
+        with contextlib.suppress(ConnectionResetError):
+            while data := self._link.recv(4 * CHUNK_BYTES):
+                yield from reader.feed(data)
+
+    def close(self, *, finished: bool) -> str:
+        """Wait until the job's processes have ended. Return the words that complete "the agent ..."."""
+        with contextlib.suppress(OSError):  # A copy in a forked child would keep a closed link open.
+            self._link.shutdown(socket.SHUT_RDWR)
+        self._link.close()
+        assert self._process.stderr is not None
+        with self._process.stderr:
+            complaint = self._process.stderr.read().decode(errors="replace").strip()
+        # A killed agent takes its ranks with it, but not their children. Its id still names their
+        # session, because it has not been waited for yet.
+        deadline = time.monotonic() + _SWEEP_SECONDS
+        while not finished and time.monotonic() < deadline and (left := job_processes(self._process.pid)):
+            send_signal(signal.SIGKILL, left)
+            time.sleep(0.01)
+        return describe_status(self._process.wait()) + (f":\n{complaint}" if complaint else ".")
+
+
+def _fill_standard_descriptors() -> None:
+    """After `<&-` or `>&-`, the link would get the closed descriptor's number and be taken for it."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+
+
+def _is_in_background() -> bool:
+    """Ranks are outside the terminal's job control, so nothing else keeps them from the shell's input."""
+    try:
+        return os.tcgetpgrp(0) != os.getpgrp()
+    except OSError:
+        return False

@@ -1,0 +1,85 @@
+"""Linux's means of starting processes that cannot get away."""
+
+import contextlib
+import ctypes
+import os
+import resource
+import signal
+import subprocess
+from collections.abc import Collection, Iterable, Mapping
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+class Spawner:
+    """Starts ranks. This process adopts their orphans, so even a daemon stays its descendant."""
+
+    def __init__(self) -> None:
+        self._pid = os.getpid()
+        self._prctl = ctypes.CDLL(None).prctl
+        self._prctl.argtypes = [ctypes.c_int] + [ctypes.c_ulong] * 4
+        self._prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        # Each rank costs this process a few descriptors. The ranks themselves keep the user's limit.
+        self._file_limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (self._file_limits[1], self._file_limits[1]))
+
+    def spawn(
+        self,
+        command: list[str],
+        environment: Mapping[str, str],
+        stdin: int,
+        outputs: list[int],
+        keep: list[int],
+    ) -> "subprocess.Popen[bytes]":
+        """Start a process in a group of its own. No thread may exist yet: the child runs Python."""
+        return subprocess.Popen(
+            command,
+            env=environment,
+            stdin=stdin,
+            stdout=outputs[0],
+            stderr=outputs[1],
+            pass_fds=keep,
+            process_group=0,
+            preexec_fn=self._prepare_child,
+        )
+
+    def _prepare_child(self) -> None:
+        self._prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+        if os.getppid() != self._pid:  # The parent died before the request took hold.
+            os._exit(1)
+        resource.setrlimit(resource.RLIMIT_NOFILE, self._file_limits)
+
+
+def job_processes(agent: int, *, except_under: Collection[int] = ()) -> set[int]:
+    """The living processes in an agent's session, and all their descendants. The agent is not among them."""
+    children: dict[int, list[int]] = {}
+    session = [agent]
+    for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))):
+        with contextlib.suppress(OSError, ValueError), open(f"/proc/{pid}/stat", "rb") as file:
+            fields = file.read().rpartition(b")")[2].split()
+            state, parent, _, leader, *_ = fields
+            # A process whose main thread has ended shows as a zombie while its other threads run.
+            if state != b"Z" or int(fields[17]) > 1:
+                children.setdefault(int(parent), []).append(pid)
+                if int(leader) == agent:
+                    session.append(pid)
+    return _with_descendants(session, children) - _with_descendants(except_under, children) - {agent}
+
+
+def _with_descendants(roots: Iterable[int], children: Mapping[int, list[int]]) -> set[int]:
+    found: set[int] = set()
+    waiting = list(roots)
+    while waiting:
+        if (pid := waiting.pop()) not in found:
+            found.add(pid)
+            waiting += children.get(pid, [])
+    return found
+
+
+def send_signal(number: int, pids: Iterable[int]) -> None:
+    """Signal the processes that still exist. A negative id is a process group."""
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, number)
