@@ -31,7 +31,7 @@ def parse(arguments: list[str]) -> tuple[Choices, list[str]]:
 def _identify(word: str) -> tuple[str, list[str]]:
     """The full name of the flag in `word`, and the value that is attached to it, if any."""
     name, *attached = word.split("=", 1)
-    if name[0] in _DASHES:
+    if name[0] in _DASHES or name == "--np":
         bare = name.lstrip("-" + _DASHES)
         name = f"-{bare}" if f"-{bare}" in _BY_NAME else f"--{bare}"
     if name in _BY_NAME:

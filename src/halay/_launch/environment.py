@@ -16,7 +16,9 @@ def inherited_environment() -> dict[str, str]:
         with contextlib.suppress(OSError):
             at_start = os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0")
             del environment["LC_CTYPE"]
-            environment.update(entry.split("=", 1) for entry in at_start if entry.startswith("LC_CTYPE="))
+            for entry in at_start:
+                if entry.startswith("LC_CTYPE="):
+                    environment["LC_CTYPE"] = entry.partition("=")[2]
     return environment
 
 

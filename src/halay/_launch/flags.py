@@ -19,6 +19,7 @@ class Kind(NamedTuple):
 _LEVELS = ("TRACE", "DEBUG", "INFO", "WARNING", "ERROR", "FATAL")
 SWITCH = Kind(0, "true or false", lambda text: text.lower() == "true")
 TEXT = Kind(1, "a value")
+PATH = Kind(1, "a path", str, bool)
 COUNT = Kind(1, "a whole number of 1 or more", int, lambda value: value >= 1)
 WHOLE = Kind(1, "a whole number of 0 or more", int, lambda value: value >= 0)
 NUMBER = Kind(1, "a number of 0 or more", float, lambda value: 0 <= value < math.inf)
@@ -66,8 +67,8 @@ _FLAGS = (
     Flag("--check-build -cb", SWITCH),
     Flag("--num-proc -np", COUNT),
     Flag("--hosts -H", TEXT),
-    Flag("--config-file", TEXT),
-    Flag("--output-filename", TEXT),
+    Flag("--config-file", PATH),
+    Flag("--output-filename", PATH),
     Flag("--prefix-output-with-timestamp -prefix-timestamp", SWITCH),
     Flag("--verbose", SWITCH),
     Flag("--grace-seconds", NUMBER),

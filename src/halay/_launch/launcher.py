@@ -68,10 +68,11 @@ class Launcher:
         call = job.call or b""
         for start in range(0, len(call), CHUNK_BYTES):
             self._agent.send(pack(Kind.CALL, 0, call[start : start + CHUNK_BYTES]))
+        environment = job.environment | self._agent.environment
         order = pack_fields(
             Kind.START,
             command=[to_wire(word) for word in job.command],
-            environment={to_wire(name): to_wire(value) for name, value in job.environment.items()},
+            environment={to_wire(name): to_wire(value) for name, value in environment.items()},
             placements=[vars(placement) for placement in job.placements],
             grace_seconds=job.grace_seconds,
         )
@@ -89,10 +90,11 @@ class Launcher:
         elif kind is Kind.RESULT:
             self._results[rank] += body
         elif kind is Kind.STARTED:
-            self._tell("rank {rank} is process {pid}, with OMP_NUM_THREADS={threads}.", rank, frame.fields())
+            fields = frame.fields()
+            self._tell(f"rank {rank} is process {fields['pid']}, with OMP_NUM_THREADS={fields['threads']}.")
         elif kind is Kind.EXITED:
             self._exits.append(Exit(**frame.fields()))
-            self._tell("rank {rank} {how}.", rank, {"how": describe_status(self._exits[-1].status)})
+            self._tell(f"rank {rank} {describe_status(self._exits[-1].status)}.")
         elif kind is Kind.ABORTED:
             self._aborted = self._aborted or Failure(**frame.fields())
         elif kind is Kind.FINISHED:
@@ -102,9 +104,9 @@ class Launcher:
                     f"process {pid} survives SIGKILL: it is another user's, or stuck in a driver."
                 )
 
-    def _tell(self, text: str, rank: int, fields: dict[str, object]) -> None:
+    def _tell(self, text: str) -> None:
         if self._job.verbose:
-            self._output.say(text.format(rank=rank, **fields))
+            self._output.say(text)
 
     def _stop(self, number: int, reason: Failure) -> None:
         self._aborted = self._aborted or reason

@@ -12,17 +12,20 @@ from pathlib import Path
 
 from halay._launch.blame import describe_status
 from halay._launch.link import CHUNK_BYTES, Frame, FrameReader
-from halay._launch.processes import job_processes, send_signal
+from halay._launch.processes import job_processes, marked_orphans, send_signal
 
 # The agent needs only the standard library and this copy of Halay. Without `site` it starts sooner.
 _BOOTSTRAP = (
     "import sys; sys.path.append(sys.argv[1]); from halay._launch.agent import main; main(int(sys.argv[2]))"
 )
+_JOB_VARIABLE = "HALAY_JOB"
 _SWEEP_SECONDS = 2.0
 
 
 class LocalAgent:
     def __init__(self) -> None:
+        self._job_id = os.urandom(8).hex()
+        self.environment = {_JOB_VARIABLE: self._job_id}
         _fill_standard_descriptors()
         self._link, far_end = socket.socketpair()
         self._link.settimeout(None)  # Whatever default the calling program has set.
@@ -55,13 +58,24 @@ class LocalAgent:
         assert self._process.stderr is not None
         with self._process.stderr:
             complaint = self._process.stderr.read().decode(errors="replace").strip()
-        # A killed agent takes its ranks with it, but not their children. Its id still names their
-        # session, because it has not been waited for yet.
+        if not finished:
+            self._kill_what_is_left()
+        return describe_status(self._process.wait()) + (f":\n{complaint}" if complaint else ".")
+
+    def _kill_what_is_left(self) -> None:
+        """A killed agent takes its ranks with it, but not their descendants.
+
+        Its id still names their session, because it has not been waited for yet. A daemon that has left
+        the session is known by its environment.
+        """
+        agent = self._process.pid
         deadline = time.monotonic() + _SWEEP_SECONDS
-        while not finished and time.monotonic() < deadline and (left := job_processes(self._process.pid)):
+        while time.monotonic() < deadline:
+            left = job_processes(agent) | marked_orphans(agent, _JOB_VARIABLE, self._job_id)
+            if not left:
+                return
             send_signal(signal.SIGKILL, left)
             time.sleep(0.01)
-        return describe_status(self._process.wait()) + (f":\n{complaint}" if complaint else ".")
 
 
 def _fill_standard_descriptors() -> None:

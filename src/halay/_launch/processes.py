@@ -7,6 +7,7 @@ import resource
 import signal
 import subprocess
 from collections.abc import Collection, Iterable, Mapping
+from typing import NamedTuple
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -52,20 +53,47 @@ class Spawner:
         resource.setrlimit(resource.RLIMIT_NOFILE, self._file_limits)
 
 
+class _Status(NamedTuple):
+    parent: int
+    session: int
+    started: int
+    living: bool
+
+
 def job_processes(agent: int, *, except_under: Collection[int] = ()) -> set[int]:
     """The living processes in an agent's session, and all their descendants. The agent is not among them."""
     children: dict[int, list[int]] = {}
     session = [agent]
-    for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))):
-        with contextlib.suppress(OSError, ValueError), open(f"/proc/{pid}/stat", "rb") as file:
-            fields = file.read().rpartition(b")")[2].split()
-            state, parent, _, leader, *_ = fields
-            # A process whose main thread has ended shows as a zombie while its other threads run.
-            if state != b"Z" or int(fields[17]) > 1:
-                children.setdefault(int(parent), []).append(pid)
-                if int(leader) == agent:
-                    session.append(pid)
+    for pid, status in _all_processes().items():
+        if status.living:
+            children.setdefault(status.parent, []).append(pid)
+            if status.session == agent:
+                session.append(pid)
     return _with_descendants(session, children) - _with_descendants(except_under, children) - {agent}
+
+
+def marked_orphans(agent: int, name: str, value: str) -> set[int]:
+    """The processes younger than a dead agent that started with this variable."""
+    entry = os.fsencode(f"{name}={value}")
+    everyone = _all_processes()
+    found = set()
+    for pid, status in everyone.items():
+        if agent in everyone and status.started >= everyone[agent].started:
+            with contextlib.suppress(OSError), open(f"/proc/{pid}/environ", "rb") as file:
+                if entry in file.read().split(b"\0"):
+                    found.add(pid)
+    return found
+
+
+def _all_processes() -> dict[int, _Status]:
+    found = {}
+    for name in filter(str.isdecimal, os.listdir("/proc")):
+        with contextlib.suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as file:
+            fields = file.read().rpartition(b")")[2].split()
+            # A process whose main thread has ended shows as a zombie while its other threads run.
+            living = fields[0] != b"Z" or int(fields[17]) > 1
+            found[int(name)] = _Status(int(fields[1]), int(fields[3]), int(fields[19]), living)
+    return found
 
 
 def _with_descendants(roots: Iterable[int], children: Mapping[int, list[int]]) -> set[int]:
