@@ -1,0 +1,78 @@
+import importlib.util
+import sys
+from pathlib import Path
+
+import pytest
+
+import halay
+from halay._cli.check_build import describe_build
+from halay._cli.main import main
+from tests.launch.jobs import clean_environment, run
+
+
+@pytest.mark.parametrize("script", ["horovodrun", "halay run"])
+def test_the_installed_scripts(script):
+    name, *subcommand = script.split()
+    launcher = [str(Path(sys.executable).with_name(name)), *subcommand]
+    result = run("-np", "1", "sh", "-c", "echo hi; exit 3", launcher=launcher)
+    assert (result.returncode, result.stdout) == (3, b"[0]<stdout>:hi\n")
+
+
+@pytest.mark.parametrize("arguments", [["--version"], ["run", "-v"]])
+def test_version(arguments, capsys):
+    assert main(arguments) == 0
+    assert capsys.readouterr().out == f"{halay.__version__}\n"
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["run", "-h"]])
+def test_help_has_an_example(arguments, capsys):
+    assert main(arguments) == 0
+    assert "-np 2 python train.py" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "usage: halay"),
+        (["walk"], "'walk' is not a command"),
+        (["run"], "no command to run"),
+        (["run", "--mpi", "-np", "2", "x"], "--mpi: "),
+        (["run", "--config-file", "/no/such.yaml", "x"], "cannot read --config-file /no/such.yaml"),
+    ],
+)
+def test_misuse_exits_with_2(arguments, message, capsys):
+    assert main(arguments) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_a_notice_is_given_once_for_the_whole_job():
+    result = run("-np", "3", "--autotune", "true", env=clean_environment(HOROVOD_CYCLE_TIME="1"))
+    (line,) = result.stderr.decode().splitlines()
+    assert line.startswith("halay: ignoring --autotune, HOROVOD_CYCLE_TIME: ")
+    assert result.returncode == 0
+
+
+def test_check_build(capsys):
+    assert main(["run", "--check-build"]) == 0
+    table = capsys.readouterr().out
+    assert f"[{'X' if importlib.util.find_spec('torch') else ' '}] PyTorch" in table
+    for row in ("[X] NumPy", "[ ] MXNet", "[ ] NCCL", "[ ] MPI", "[X] Shared memory"):
+        assert row in table
+
+
+def test_check_build_claims_nothing_without_the_native_core(monkeypatch):
+    monkeypatch.setitem(sys.modules, "halay._native", None)
+    assert "[X]" not in describe_build()
+    assert "reinstall" in describe_build()
+
+
+def test_launching_imports_nothing_heavy():
+    code = """if True:
+    import sys, halay
+    assert "halay._launch" not in sys.modules
+    from halay._cli.main import main
+    assert main(["run", "-np", "1", "true"]) == main(["run", "--check-build"]) == 0
+    assert not {"numpy", "torch", "yaml", "cloudpickle"} & sys.modules.keys()
+    """
+    result = run("-c", code, launcher=[sys.executable])
+    assert (result.returncode, result.stderr) == (0, b"")

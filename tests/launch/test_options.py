@@ -1,0 +1,159 @@
+import shlex
+import socket
+from pathlib import Path
+
+import pytest
+
+from halay._config import Placement
+from halay._launch.command_line import parse
+from halay._launch.config_file import add_config_file
+from halay._launch.environment import thread_limits
+from halay._launch.flags import FLAGS
+from halay._launch.hosts import Host, parse_hosts
+from halay._launch.job import LaunchError, NotSupportedError
+from halay._launch.options import make_job
+
+
+def job_for(line, **environment):
+    return make_job(*parse(shlex.split(line)), environment)
+
+
+def with_config(tmp_path, text, line=""):
+    (tmp_path / "c.yaml").write_text(text)
+    choices, command = parse([*line.split(), "-np", "1", "--config-file", str(tmp_path / "c.yaml"), "x"])
+    choices, about_file = add_config_file(choices)
+    job, notices = make_job(choices, command, {})
+    return job, about_file + notices
+
+
+def test_host_list_forms():
+    assert parse_hosts("a.test,b.test,") == [Host("a.test", 1), Host("b.test", 1)]
+    assert parse_hosts("me@a.test:2, [::1]:2") == [Host("a.test", 2, "me"), Host("::1", 2)]
+
+
+@pytest.mark.parametrize(
+    ("flags", "size"),
+    [
+        ("-np 3", 3),
+        ("-H localhost:3", 3),
+        ("-np 2 -H localhost:3", 2),
+        (f"-H localhost,127.0.0.1:2,[::1],{socket.gethostname()}:2,", 6),
+    ],
+)
+def test_local_entries_make_one_host(flags, size):
+    job, _ = job_for(f"{flags} x")
+    assert job.placements == [Placement(rank, size, rank, size, 0, 1) for rank in range(size)]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("-np 3 -H localhost:2 x", "3 ranks, but the host list has only 2 slots"),
+        ("-H localhost:0 x", "'localhost:0' in the host list"),
+        ("-H localhost:two x", "'localhost:two' in the host list"),
+        ("-H 'a.test;b' x", "'a.test;b' in the host list"),
+        ("-H , x", "the host list is empty"),
+        ("-np 2 --output-filename '' x", "--output-filename takes a path"),
+        ("-np 2", "no command"),
+        ("python x.py -np 2", "Put -np before the command"),
+        ("-np 2 HOROVOD_START_TIMEOUT=soon x", "HOROVOD_START_TIMEOUT is 'soon'"),
+    ],
+)
+def test_bad_jobs_are_refused(line, message):
+    with pytest.raises(LaunchError, match=message):
+        job_for(line)
+
+
+@pytest.mark.parametrize(
+    "flag",
+    [
+        "-H localhost:1,far.test:1",
+        "--hostfile f",
+        "--mpi",
+        "--jsrun",
+        "--min-num-proc 1",
+        "--reset-limit 0",
+        "--host-discovery-script f",
+        "--blacklist-cooldown-range 1 2",
+        "--timeline-filename f",
+    ],
+)
+def test_missing_features_are_refused_by_name(flag):
+    with pytest.raises(NotSupportedError, match=f"{flag.split()[0]}.*not supported yet"):
+        job_for(f"-np 2 {flag} x")
+
+
+def test_what_has_no_effect_gets_one_line_for_each_reason():
+    line = "-np 2 -p 22 --network-interface eth0 --cycle-time-ms 1 --no-timeline-mark-cycles x"
+    variables = ["AUTOTUNE", "TIMELINE", "TYPO", "RANK", "START_TIMEOUT", "DYNAMIC_PROCESS_SETS"]
+    _, notices = job_for(line, **{f"HOROVOD_{name}": "1" for name in variables})
+    assert [text.partition(":")[0] for text in notices] == [
+        "ignoring -p, --network-interface",
+        "ignoring --cycle-time-ms, HOROVOD_AUTOTUNE",
+        "ignoring HOROVOD_TIMELINE",
+        "ignoring HOROVOD_TYPO",
+    ]
+
+
+def test_flags_overrule_variables():
+    job, notices = job_for(
+        "-np 1 --start-timeout 9 --stall-check --stall-check-warning-time-seconds 0.5 SEED=a=b x Y=1",
+        HOROVOD_STALL_CHECK_DISABLE="1",
+        PYTHONUNBUFFERED="",
+    )
+    assert (job.command, notices) == (["x", "Y=1"], [])
+    assert job.environment == {
+        "HOROVOD_START_TIMEOUT": "9",
+        "HOROVOD_STALL_CHECK_DISABLE": "0",
+        "HOROVOD_STALL_CHECK_TIME_SECONDS": "0.5",
+        "PYTHONUNBUFFERED": "",
+        "SEED": "a=b",
+    }
+
+
+def test_config_file_lies_beneath_the_flags(tmp_path):
+    text = """
+    controller: mpi
+    params: {fusion_threshold_mb: 32, cycle_time: 1}
+    timeline: {filename: null, mark_cycles: false}
+    stall_check: {enabled: false, warning_time_seconds: 5, shutdown_time_seconds: 6}
+    """
+    job, notices = with_config(tmp_path, text, "--gloo --stall-check-warning-time-seconds 7")
+    assert job.environment["HOROVOD_STALL_CHECK_DISABLE"] == "1"
+    assert job.environment["HOROVOD_STALL_CHECK_TIME_SECONDS"] == "7"
+    assert job.environment["HOROVOD_STALL_SHUTDOWN_TIME_SECONDS"] == "6"
+    assert [text.split()[1] for text in notices] == [
+        "params.cycle_time",
+        "params.fusion_threshold_mb",
+        "--gloo:",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("controller: MPI", "controller in .*not supported yet"),
+        ("controller: ring", "takes gloo or mpi"),
+        ("timeline: {filename: t.json}", "timeline.filename in .*not supported yet"),
+        ("stall_check: {warning_time_seconds: -1}", "warning_time_seconds in .* takes a number"),
+        ("stall_check: {enabled: maybe}", "takes true or false"),
+        ("[1, 2]", "must hold sections"),
+        ("a: [", "not valid YAML"),
+    ],
+)
+def test_bad_config_files(tmp_path, text, message):
+    with pytest.raises(LaunchError, match=message):
+        with_config(tmp_path, text)
+
+
+def test_cores_are_divided_unless_the_user_chose():
+    assert set(thread_limits({}, 9, 2).values()) == {"4"}
+    assert thread_limits({"OMP_NUM_THREADS": ""}, 2, 5)["OMP_NUM_THREADS"] == "1"
+    assert thread_limits({"OMP_NUM_THREADS": "3"}, 8, 2) == {}
+    assert thread_limits({"MKL_NUM_THREADS": "3"}, 8, 2) == {"OMP_NUM_THREADS": "4"}
+
+
+def test_the_manual_lists_every_flag_and_variable():
+    manual = (Path(__file__).parents[2] / "docs/launcher.md").read_text()
+    names = [name for flag in FLAGS.values() for name in (flag.key, flag.variable) if name]
+    assert [name for name in names if f"`{name}" not in manual] == []
