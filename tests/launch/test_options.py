@@ -122,11 +122,7 @@ def test_config_file_lies_beneath_the_flags(tmp_path):
     assert job.environment["HOROVOD_STALL_CHECK_DISABLE"] == "1"
     assert job.environment["HOROVOD_STALL_CHECK_TIME_SECONDS"] == "7"
     assert job.environment["HOROVOD_STALL_SHUTDOWN_TIME_SECONDS"] == "6"
-    assert [text.split()[1] for text in notices] == [
-        "params.cycle_time",
-        "params.fusion_threshold_mb",
-        "--gloo:",
-    ]
+    assert [text.split()[1] for text in notices] == ["params.cycle_time", "params.fusion_threshold_mb", "--gloo:"]
 
 
 @pytest.mark.parametrize(

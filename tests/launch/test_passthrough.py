@@ -69,9 +69,7 @@ def test_only_rank_0_gets_standard_input():
 
 def test_closed_standard_streams_are_harmless(tmp_path):
     closing = ["sh", "-c", '"$@" <&- >&- 2>&-', "sh", *HALAY_RUN]
-    assert (
-        run("-np", "2", "sh", "-c", "cat && echo a && echo b >&2 && exit 9", launcher=closing).returncode == 9
-    )
+    assert run("-np", "2", "sh", "-c", "cat && echo a && echo b >&2 && exit 9", launcher=closing).returncode == 9
 
 
 def test_long_lines_of_both_streams_never_mix():
@@ -149,9 +147,7 @@ def test_timestamps():
 
 
 def test_tqdm_in_a_file():
-    code = (
-        "import tqdm\nfor _ in tqdm.trange(50, mininterval=0, ascii=True, desc=f'r{rank}'): time.sleep(0.001)"
-    )
+    code = "import tqdm\nfor _ in tqdm.trange(50, mininterval=0, ascii=True, desc=f'r{rank}'): time.sleep(0.001)"
     shown = rows(run("-np", "2", *python(code)).stderr)[:-1]
     assert [row for row in shown if not re.fullmatch(r"\[(\d)\]<stderr>:(r\1: [^r]*)?", row)] == []
     assert all(any(f"r{rank}: 100%" in row for row in shown) for rank in range(2))

@@ -33,9 +33,7 @@ sh -c 'setsid sleep 600 & wait' &
 
 @contextlib.contextmanager
 def family(folder):
-    with started(
-        "-np", "2", "--grace-seconds", "0.2", "sh", "-c", FAMILY, stdin=subprocess.PIPE, cwd=folder
-    ) as job:
+    with started("-np", "2", "--grace-seconds", "0.2", "sh", "-c", FAMILY, stdin=subprocess.PIPE, cwd=folder) as job:
         everyone = []
 
         def all_born():

@@ -4,15 +4,7 @@ import contextlib
 import os
 import pty
 
-from tests.launch.jobs import (
-    DEADLINE_SECONDS,
-    HALAY_RUN,
-    clean_environment,
-    python,
-    read_until,
-    rows,
-    started,
-)
+from tests.launch.jobs import DEADLINE_SECONDS, HALAY_RUN, clean_environment, python, read_until, rows, started
 
 
 @contextlib.contextmanager

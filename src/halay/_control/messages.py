@@ -39,7 +39,5 @@ def unseal(packet: bytes, secret: str) -> Message:
 
 def is_same_user(connection: socket.socket) -> bool:
     credentials = struct.Struct("iII")
-    _, uid, _ = credentials.unpack(
-        connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, credentials.size)
-    )
+    _, uid, _ = credentials.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, credentials.size))
     return bool(uid == os.geteuid())

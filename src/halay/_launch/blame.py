@@ -76,9 +76,7 @@ def find_failure(
             "Every rank must make the same collective calls, or call join() when it runs out of data"
         )
     # A rank that raised and then hung on its way out holds the traceback that matters.
-    witness = (
-        cause if cause.stopped and _traceback_start(_lines(stderr.get(cause.rank, b""))) >= 0 else failed
-    )
+    witness = cause if cause.stopped and _traceback_start(_lines(stderr.get(cause.rank, b""))) >= 0 else failed
     quoted = "".join(f"    {line}\n" for line in tail(stderr.get(witness.rank, b"")))
     heading = f"the last error output of rank {witness.rank}:\n{quoted}halay: " if quoted else ""
     code = failed.status if failed.status > 0 else 128 - failed.status

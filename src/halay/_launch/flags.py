@@ -53,9 +53,7 @@ Choices = dict[str, Choice]
 REMOTE_HOSTS = "jobs on other hosts are not supported yet. Run on this machine with -np N."
 _ELASTIC = "elastic jobs are not supported yet. Remove it to run with a fixed number of ranks."
 _TIMELINE = "the timeline is not supported yet. Remove it to run without one."
-_OTHER_LAUNCHER = (
-    "starting ranks through MPI or jsrun is not supported yet. Remove it: one host needs neither."
-)
+_OTHER_LAUNCHER = "starting ranks through MPI or jsrun is not supported yet. Remove it: one host needs neither."
 _LOCAL = "the ranks of one host talk through shared memory, with no network, MPI, Gloo or NCCL"
 _NO_TUNING = "Halay has no cycle, cache or fusion buffer to tune"
 _NO_LOG = "Halay prints only warnings and errors"

@@ -100,9 +100,7 @@ class Launcher:
         elif kind is Kind.FINISHED:
             self._finished = True
             for pid in frame.fields()["survivors"]:
-                self._output.say(
-                    f"process {pid} survives SIGKILL: it is another user's, or stuck in a driver."
-                )
+                self._output.say(f"process {pid} survives SIGKILL: it is another user's, or stuck in a driver.")
 
     def _tell(self, text: str) -> None:
         if self._job.verbose:

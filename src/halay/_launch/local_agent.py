@@ -15,9 +15,7 @@ from halay._launch.link import CHUNK_BYTES, Frame, FrameReader
 from halay._launch.processes import job_processes, marked_orphans, send_signal
 
 # The agent needs only the standard library and this copy of Halay. Without `site` it starts sooner.
-_BOOTSTRAP = (
-    "import sys; sys.path.append(sys.argv[1]); from halay._launch.agent import main; main(int(sys.argv[2]))"
-)
+_BOOTSTRAP = "import sys; sys.path.append(sys.argv[1]); from halay._launch.agent import main; main(int(sys.argv[2]))"
 _JOB_VARIABLE = "HALAY_JOB"
 _SWEEP_SECONDS = 2.0
 

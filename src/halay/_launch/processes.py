@@ -27,12 +27,7 @@ class Spawner:
             resource.setrlimit(resource.RLIMIT_NOFILE, (self._file_limits[1], self._file_limits[1]))
 
     def spawn(
-        self,
-        command: list[str],
-        environment: Mapping[str, str],
-        stdin: int,
-        outputs: list[int],
-        keep: list[int],
+        self, command: list[str], environment: Mapping[str, str], stdin: int, outputs: list[int], keep: list[int]
     ) -> "subprocess.Popen[bytes]":
         """Start a process in a group of its own. No thread may exist yet: the child runs Python."""
         return subprocess.Popen(

@@ -1,0 +1,25 @@
+/* Python objects to the core's plain data. Each function returns false with an exception set. */
+#ifndef HALAY_ARGUMENTS_H
+#define HALAY_ARGUMENTS_H
+
+#include <Python.h>
+
+#include "collectives.h"
+
+/* Tensors from packed layouts and two sequences of addresses. The first few need no allocation. */
+typedef struct {
+    Tensor *items;
+    size_t count;
+    Tensor few[4];
+} Tensors;
+
+bool parse_tensors(PyObject *layouts, PyObject *sources, PyObject *targets, Tensors *tensors);
+void release_tensors(Tensors *tensors);
+
+/* An address is None, a pointer, or (pointer, itemsize, shape, strides in bytes). free() the strides. */
+bool parse_view(PyObject *address, View *view);
+/* A label is a call's number or its name. */
+bool parse_ticket(PyObject *digest, PyObject *label, Ticket *ticket);
+bool parse_sizes(PyObject *sequence, int count, size_t *sizes);
+
+#endif

@@ -1,0 +1,224 @@
+#include "channel.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <linux/futex.h>
+#include <sched.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+#define HEADER_BYTES 4096
+/* Small slots stay in cache. They grow with the set, so that each member's lane is still worth a step. */
+#ifndef MIN_CAPACITY
+#define MIN_CAPACITY (256 * 1024)
+#endif
+#ifndef LANE_BYTES
+#define LANE_BYTES (32 * 1024)
+#endif
+#define MAX_CAPACITY (1024 * 1024)
+
+#define SPIN_NS 30000
+/* Waking from a futex can take longer than a step, after which the two sides put each other to sleep in turn.
+ * So a wait goes on yielding for a while, which leaves the core to anything else that wants it. */
+#define YIELD_NS 2000000
+#define TICK_NS 100000000
+
+typedef struct {
+    _Alignas(2 * CACHE_LINE) _Atomic uint32_t rings;
+    _Atomic uint32_t sleepers;
+} Bell;
+
+struct Shared {
+    _Atomic uint64_t fault; /* The culprit in the high half, the Fault in the low. */
+    Bell step_complete;
+    Bell round_open;
+};
+
+static int64_t now_ns(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
+}
+
+static inline void relax(void) {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("isb");
+#endif
+}
+
+/* A sleeper counts itself before its last look, and a ringer looks after its change. All of these accesses
+ * are sequentially consistent, so one of the two sees the other. */
+static void ring(Bell *bell) {
+    if (atomic_load(&bell->sleepers)) {
+        atomic_fetch_add(&bell->rings, 1);
+        syscall(SYS_futex, &bell->rings, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
+    }
+}
+
+/* Each member holds a POSIX lock on one byte. The kernel drops it when the process ends, however it ends,
+ * and a forked child doesn't inherit it. Closing any other descriptor of the memory would drop it too. */
+static struct flock life_sign(int rank) {
+    return (struct flock){.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = rank, .l_len = 1};
+}
+
+static void look_for_deaths(Channel *channel) {
+    for (int rank = 0; rank < channel->size; rank++) {
+        struct flock sign = life_sign(rank);
+        if (rank != channel->rank && fcntl(channel->memory, F_OFD_GETLK, &sign) == 0 && sign.l_type == F_UNLCK)
+            channel_fail(channel, FAULT_DIED, rank);
+    }
+}
+
+static bool is_faulty(const Channel *channel) {
+    return atomic_load(&channel->shared->fault) != 0;
+}
+
+static bool is_step_complete(const Channel *channel) {
+    for (int rank = 0; rank < channel->size; rank++)
+        if (rank != channel->rank && !channel_has_published(channel, rank, channel->step))
+            return false;
+    return true;
+}
+
+static bool is_round_open(const Channel *channel) {
+    for (int rank = 0; rank < channel->size; rank++)
+        if (channel_has_published(channel, rank, channel->step + 1))
+            return true;
+    return false;
+}
+
+static bool has_news(const Channel *channel) {
+    return atomic_load(&channel->woken) || is_round_open(channel);
+}
+
+typedef bool (*Condition)(const Channel *);
+
+static inline bool poll_until(Channel *channel, Condition is_met, int64_t began, int64_t limit_ns) {
+    for (int64_t waited = 0; waited < limit_ns; waited = now_ns() - began) {
+        if (channel->crowded || waited > SPIN_NS) {
+            sched_yield();
+            if (is_met(channel))
+                return true;
+            continue;
+        }
+        for (int spin = 0; spin < 32; spin++) {
+            if (is_met(channel))
+                return true;
+            relax();
+        }
+    }
+    return false;
+}
+
+static bool sleep_until(Channel *channel, Condition is_met, Bell *bell, int64_t began) {
+    int64_t last_tick = began;
+    for (;;) {
+        atomic_fetch_add(&bell->sleepers, 1);
+        uint32_t rings = atomic_load(&bell->rings);
+        /* The fault is read first: a peer that finished this step and then left has not failed it. */
+        bool faulty = is_faulty(channel), met = is_met(channel), signalled = false;
+        if (!faulty && !met) {
+            struct timespec timeout = {.tv_nsec = TICK_NS};
+            signalled = syscall(SYS_futex, &bell->rings, FUTEX_WAIT, rings, &timeout, NULL, 0) && errno == EINTR;
+        }
+        atomic_fetch_sub(&bell->sleepers, 1);
+        if (met || faulty)
+            return met;
+        int64_t now = now_ns();
+        if (signalled || now - last_tick >= TICK_NS) {
+            last_tick = now;
+            look_for_deaths(channel);
+            if (!channel->tick(channel->tick_context, (double)(now - began) * 1e-9)) {
+                channel_fail(channel, FAULT_INTERRUPTED, channel->rank);
+                return false;
+            }
+        }
+    }
+}
+
+int channel_attach(Channel *channel, int memory, int rank, int size) {
+    size_t capacity = smaller((size_t)size * LANE_BYTES, MAX_CAPACITY);
+    if (capacity < MIN_CAPACITY)
+        capacity = MIN_CAPACITY;
+    *channel = (Channel){.memory = memory, .rank = rank, .size = size, .capacity = capacity};
+    channel->mapped_bytes = HEADER_BYTES + (size_t)size * 2 * (sizeof(Slot) + capacity);
+
+    /* Reserving the pages turns a later SIGBUS into an error now. */
+    int error;
+    do
+        error = posix_fallocate(memory, 0, (off_t)channel->mapped_bytes);
+    while (error == EINTR);
+    if (error)
+        return error;
+    struct flock sign = life_sign(rank);
+    if (fcntl(memory, F_SETLK, &sign))
+        return errno;
+    void *mapping = mmap(NULL, channel->mapped_bytes, PROT_READ | PROT_WRITE, MAP_SHARED, memory, 0);
+    if (mapping == MAP_FAILED)
+        return errno;
+    channel->shared = mapping;
+    channel->slots = (char *)mapping + HEADER_BYTES;
+    if (madvise(mapping, channel->mapped_bytes, MADV_DONTFORK))
+        return errno;
+    channel->scratch = aligned_alloc(CACHE_LINE, capacity);
+    return channel->scratch ? 0 : ENOMEM;
+}
+
+void channel_detach(Channel *channel) {
+    if (channel->shared)
+        munmap(channel->shared, channel->mapped_bytes);
+    free(channel->scratch);
+    close(channel->memory);
+    channel->shared = NULL;
+}
+
+Slot *channel_begin(Channel *channel) {
+    return is_faulty(channel) ? NULL : channel_slot_at(channel, channel->rank, channel->step + 1);
+}
+
+bool channel_step(Channel *channel) {
+    uint32_t step = ++channel->step;
+    atomic_store(&channel_slot_at(channel, channel->rank, step)->step, step);
+    ring(&channel->shared->round_open);
+    /* Only the last to arrive rings, so a step wakes each sleeper once. */
+    if (is_step_complete(channel)) {
+        ring(&channel->shared->step_complete);
+        return true;
+    }
+    int64_t began = now_ns();
+    return poll_until(channel, is_step_complete, began, YIELD_NS) ||
+           sleep_until(channel, is_step_complete, &channel->shared->step_complete, began);
+}
+
+int channel_listen(Channel *channel) {
+    int64_t began = now_ns();
+    if (!poll_until(channel, has_news, began, SPIN_NS) &&
+        !sleep_until(channel, has_news, &channel->shared->round_open, began))
+        return -1;
+    atomic_store(&channel->woken, false);
+    return is_round_open(channel);
+}
+
+void channel_wake(Channel *channel) {
+    atomic_store(&channel->woken, true);
+    ring(&channel->shared->round_open);
+}
+
+void channel_fail(Channel *channel, Fault fault, int culprit) {
+    uint64_t none = 0;
+    atomic_compare_exchange_strong(&channel->shared->fault, &none, (uint64_t)culprit << 32 | fault);
+    ring(&channel->shared->step_complete);
+    ring(&channel->shared->round_open);
+}
+
+Fault channel_fault(const Channel *channel, int *culprit) {
+    uint64_t fault = atomic_load(&channel->shared->fault);
+    *culprit = (int)(fault >> 32);
+    return (Fault)(uint32_t)fault;
+}

@@ -1,0 +1,1 @@
+"""What all bindings share: Horovod's signatures, their checks, handles and object collectives."""

@@ -1,0 +1,42 @@
+"""All that the shared code needs to know about a framework's tensors."""
+
+from collections.abc import Hashable, Sequence
+from typing import Protocol, TypeVar
+
+from halay._request import Address
+
+
+class TensorLike(Protocol):
+    @property
+    def dtype(self) -> Hashable: ...
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+
+T = TypeVar("T", bound=TensorLike)
+
+
+class Adapter(Hashable, Protocol[T]):
+    def address(self, tensor: T, writable: bool = False) -> Address | None:
+        """Where the elements lie, or None if they must be staged. Raises for what is no dense tensor."""
+
+    def stage(self, tensor: T) -> T:
+        """A contiguous copy in host memory."""
+
+    def unstage(self, result: T, like: T) -> T:
+        """`result` on the device of `like`."""
+
+    def assign(self, tensor: T, result: T) -> None: ...
+
+    def empty(self, like: T, shape: Sequence[int]) -> T:
+        """A contiguous tensor with the dtype of `like`, which is in host memory."""
+
+    def hold(self, tensor: T) -> object:
+        """Keeps the memory alive, whatever the script does to `tensor`."""
+
+    def describe(self, dtype: Hashable) -> tuple[str, int]:
+        """The name and size of an element type. Names are NumPy's."""
+
+    def counts(self, values: Sequence[int], like: object) -> T:
+        """An int32 vector, on the device of `like` if that is a tensor."""

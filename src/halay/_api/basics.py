@@ -1,0 +1,89 @@
+"""The part of Horovod's API that involves no tensor. Every binding re-exports all of it."""
+
+from halay._errors import HorovodInternalError, MismatchError
+from halay._request import ReduceOp
+from halay._runtime.current import require_session
+from halay._runtime.lifecycle import init, is_initialized, shutdown
+from halay._runtime.process_sets import ProcessSet, add_process_set, engine_of, global_process_set, remove_process_set
+
+__all__ = [
+    "Adasum", "Average", "HorovodInternalError", "Max", "Min", "MismatchError", "ProcessSet", "Product", "Sum",
+    "add_process_set", "barrier", "ccl_built", "cross_rank", "cross_size", "cuda_built", "ddl_built",
+    "global_process_set", "gloo_built", "gloo_enabled", "init", "is_homogeneous", "is_initialized", "join",
+    "local_rank", "local_size", "mpi_built", "mpi_enabled", "mpi_threads_supported", "nccl_built", "rank",
+    "remove_process_set", "rocm_built", "shutdown", "size", "start_timeline", "stop_timeline",
+]  # fmt: skip
+
+Average = ReduceOp.Average
+Sum = ReduceOp.Sum
+Adasum = ReduceOp.Adasum
+Min = ReduceOp.Min
+Max = ReduceOp.Max
+Product = ReduceOp.Product
+
+
+def rank() -> int:
+    """This process's number in the job, from 0."""
+    return require_session().placement.rank
+
+
+def size() -> int:
+    """The number of processes in the job."""
+    return require_session().placement.size
+
+
+def local_rank() -> int:
+    """This process's number on its host, from 0."""
+    return require_session().placement.local_rank
+
+
+def local_size() -> int:
+    """The number of the job's processes on this host."""
+    return require_session().placement.local_size
+
+
+def cross_rank() -> int:
+    """This process's number among those with the same local rank."""
+    return require_session().placement.cross_rank
+
+
+def cross_size() -> int:
+    """The number of hosts that have a process with this local rank."""
+    return require_session().placement.cross_size
+
+
+def is_homogeneous() -> bool:
+    """Whether every host runs the same number of ranks."""
+    return size() == local_size() * cross_size()
+
+
+def barrier(process_set: ProcessSet = global_process_set) -> None:
+    """Wait until every rank of the set has called it."""
+    engine_of(process_set).barrier()
+
+
+def join(device: int = -1) -> int:
+    """Say that this rank has run out of data, and wait until every rank has. Returns the last to do so.
+
+    Meanwhile this rank adds nothing to the others' allreduces. It needs no memory for that, so no `device`.
+    """
+    return engine_of(global_process_set).join()
+
+
+def start_timeline(file_path: str, mark_cycles: bool = False) -> None:
+    """Not supported yet."""
+    raise NotImplementedError("The timeline is not supported yet. Remove the call to start_timeline().")
+
+
+def stop_timeline() -> None:
+    """Not supported yet."""
+    raise NotImplementedError("The timeline is not supported yet. Remove the call to stop_timeline().")
+
+
+def _is_not_in_use() -> bool:
+    """False: collectives go through Halay's shared memory, and this library plays no part."""
+    return False
+
+
+ccl_built = cuda_built = ddl_built = gloo_built = mpi_built = nccl_built = rocm_built = _is_not_in_use
+gloo_enabled = mpi_enabled = mpi_threads_supported = _is_not_in_use

@@ -1,0 +1,76 @@
+"""The blocking collectives, beneath their public signatures."""
+
+from collections.abc import Sequence
+from typing import Any, Generic
+
+from halay._api import calls
+from halay._api.adapter import Adapter, T
+from halay._api.signatures import for_reduction
+from halay._runtime.process_sets import ProcessSet, engine_of
+
+
+class Blocking(Generic[T]):
+    """A framework with gradients overrides the out-of-place calls, to record them."""
+
+    def __init__(self, adapter: Adapter[T]) -> None:
+        self.adapter = adapter
+
+    def allreduce_one(
+        self,
+        tensor: T,
+        in_place: bool,
+        name: str | None,
+        op: int,
+        prescale: float,
+        postscale: float,
+        process_set: ProcessSet,
+    ) -> T:
+        """The most frequent call, in as few steps as it can be made. Anything unusual takes the general way."""
+        adapter, engine = self.adapter, engine_of(process_set)
+        try:
+            source = adapter.address(tensor, in_place)
+            is_plain = type(source) is int and (name is None or name.isascii())
+            if is_plain:
+                forms = ((tensor.dtype, tensor.shape),)
+                signature = for_reduction(adapter, False, op, float(prescale), float(postscale), forms)
+                output = tensor if in_place else adapter.empty(tensor, tensor.shape)
+        except Exception:  # The general way meets the same error, and tells the other ranks.
+            is_plain = False
+        if not is_plain:
+            return calls.allreduce(adapter, [tensor], in_place, name, op, prescale, postscale, process_set).run()[0]
+        target = source if in_place else adapter.address(output)
+        engine.allreduce(signature, name, (source,), (target,), (tensor, output))
+        return output
+
+    def allreduce(
+        self,
+        tensors: Sequence[T],
+        name: str | None,
+        op: int,
+        prescale: float,
+        postscale: float,
+        process_set: ProcessSet,
+    ) -> list[T]:
+        if len(tensors) == 1:
+            return [self.allreduce_one(tensors[0], False, name, op, prescale, postscale, process_set)]
+        return calls.allreduce(self.adapter, tensors, False, name, op, prescale, postscale, process_set).run()
+
+    def reducescatter(
+        self,
+        tensors: Sequence[T],
+        name: str | None,
+        op: int,
+        prescale: float,
+        postscale: float,
+        process_set: ProcessSet,
+    ) -> list[T]:
+        return calls.reducescatter(self.adapter, tensors, name, op, prescale, postscale, process_set).run()
+
+    def allgather(self, tensors: Sequence[T], name: str | None, process_set: ProcessSet) -> list[T]:
+        return calls.allgather(self.adapter, tensors, name, process_set).run()[0]
+
+    def broadcast(self, tensor: T, root_rank: int, name: str | None, process_set: ProcessSet) -> T:
+        return calls.broadcast(self.adapter, [tensor], False, name, root_rank, process_set).run()[0]
+
+    def alltoall(self, tensor: T, splits: Any, name: str | None, process_set: ProcessSet) -> tuple[T, list[int]]:
+        return calls.alltoall(self.adapter, tensor, splits, name, process_set).run()

@@ -1,0 +1,141 @@
+"""Prepares each kind of collective for a list of tensors of any framework."""
+
+from collections.abc import Iterable
+from types import TracebackType
+from typing import Any
+
+from halay._api import signatures
+from halay._api.adapter import Adapter, T
+from halay._api.handles import Call
+from halay._api.operands import Operands, check_distinct_elements
+from halay._engine.engine import Engine
+from halay._request import Addresses, Kind, Payloads, Request, divide_rows, pack_counts, unpack_counts
+from halay._runtime.process_sets import ProcessSet, engine_of
+
+
+class Preparing:
+    """Brackets the checks of a call. If they raise here, the other ranks are told, and raise as well."""
+
+    __slots__ = ("_engine", "_kind", "_name")
+
+    def __init__(self, kind: Kind, name: str | None, process_set: ProcessSet) -> None:
+        signatures.check_name(name)
+        self._engine = engine_of(process_set)
+        self._kind = kind
+        self._name = name
+
+    def __enter__(self) -> Engine:
+        return self._engine
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if isinstance(error, Exception):
+            self._engine.refuse(self._kind, self._name, f"{type(error).__name__}: {error}")
+
+
+def allreduce(
+    adapter: Adapter[T],
+    tensors: Iterable[T],
+    in_place: bool,
+    name: str | None,
+    op: int,
+    prescale: float,
+    postscale: float,
+    process_set: ProcessSet,
+) -> Call[list[T]]:
+    with Preparing(Kind.ALLREDUCE, name, process_set) as engine:
+        operands = Operands(adapter, tensors, in_place)
+        signature = signatures.for_reduction(adapter, False, op, float(prescale), float(postscale), operands.forms)
+        if in_place:
+            for source in operands.sources:
+                check_distinct_elements(source)
+            if len(operands.sources) > 1:
+                operands.separate(spec.itemsize for spec in signature.tensors)
+        targets = operands.sources if in_place else operands.allocate(shape for _, shape in operands.forms)
+    return _call(engine, Request(signature, name, operands.sources, targets), operands, in_place)
+
+
+def broadcast(
+    adapter: Adapter[T],
+    tensors: Iterable[T],
+    in_place: bool,
+    name: str | None,
+    root_rank: int,
+    process_set: ProcessSet,
+    tensor_names: tuple[str, ...] = (),
+) -> Call[list[T]]:
+    with Preparing(Kind.BROADCAST, name, process_set) as engine:
+        root = signatures.check_root(root_rank, engine.members.ranks)
+        is_root = root == engine.members.ranks[engine.me]
+        operands = Operands(adapter, tensors, in_place and not is_root)
+        signature = signatures.for_broadcast(adapter, root, operands.forms, tensor_names)
+        targets: Addresses
+        if in_place:
+            targets = [None] * len(operands.sources) if is_root else operands.sources
+        else:
+            targets = operands.allocate(shape for _, shape in operands.forms)
+    request = Request(signature, name, operands.sources, targets, owner=operands)
+    if in_place and is_root:
+        return Call(engine, request, lambda _: operands.given, operands.hold)
+    return _call(engine, request, operands, in_place)
+
+
+def reducescatter(
+    adapter: Adapter[T],
+    tensors: Iterable[T],
+    name: str | None,
+    op: int,
+    prescale: float,
+    postscale: float,
+    process_set: ProcessSet,
+) -> Call[list[T]]:
+    with Preparing(Kind.REDUCESCATTER, name, process_set) as engine:
+        operands = Operands(adapter, tensors)
+        signature = signatures.for_reduction(adapter, True, op, float(prescale), float(postscale), operands.forms)
+        targets = operands.allocate(
+            (divide_rows(shape[0], len(engine.members))[engine.me], *shape[1:]) for _, shape in operands.forms
+        )
+    return _call(engine, Request(signature, name, operands.sources, targets), operands)
+
+
+def allgather(
+    adapter: Adapter[T], tensors: Iterable[T], name: str | None, process_set: ProcessSet, note: str = ""
+) -> Call[tuple[list[T], list[tuple[int, ...]]]]:
+    """The result holds the gathered tensors and, for each, the rows that each member gave."""
+    with Preparing(Kind.ALLGATHER, name, process_set) as engine:
+        operands = Operands(adapter, tensors)
+        signature = signatures.for_rows(adapter, Kind.ALLGATHER, operands.forms, note)
+    rows: list[tuple[int, ...]] = []
+
+    def prepare(payloads: Payloads) -> tuple[Addresses, Addresses]:
+        rows.extend(zip(*map(unpack_counts, payloads), strict=True))
+        shapes = [(sum(counts), *shape[1:]) for counts, (_, shape) in zip(rows, operands.forms, strict=True)]
+        return operands.sources, operands.allocate(shapes)
+
+    payload = pack_counts([shape[0] for _, shape in operands.forms])
+    request = Request(signature, name, payload=payload, prepare=prepare)
+    return Call(engine, request, lambda _: (operands.results(), rows), operands.hold)
+
+
+def alltoall(
+    adapter: Adapter[T], tensor: T, splits: Any, name: str | None, process_set: ProcessSet
+) -> Call[tuple[T, list[int]]]:
+    """The result holds the received rows, and how many came from each member."""
+    with Preparing(Kind.ALLTOALL, name, process_set) as engine:
+        operands = Operands(adapter, [tensor])
+        signature = signatures.for_rows(adapter, Kind.ALLTOALL, operands.forms)
+        shape = operands.forms[0][1]
+        payload = pack_counts(signatures.check_splits(splits, shape[0], len(engine.members)))
+    received: list[int] = []
+
+    def prepare(payloads: Payloads) -> tuple[Addresses, Addresses]:
+        received.extend(unpack_counts(theirs)[engine.me] for theirs in payloads)
+        return operands.sources, operands.allocate([(sum(received), *shape[1:])])
+
+    request = Request(signature, name, payload=payload, prepare=prepare)
+    return Call(engine, request, lambda _: (operands.results()[0], received), operands.hold)
+
+
+def _call(engine: Engine, request: Request, operands: Operands[T], in_place: bool = False) -> Call[list[T]]:
+    request.owner = operands
+    results = operands.results_in_place if in_place else operands.results
+    return Call(engine, request, lambda _: results(), operands.hold)

@@ -1,0 +1,75 @@
+"""A prepared call, and the handle of one that was started."""
+
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from halay._engine.engine import Engine
+from halay._request import Payloads, Request
+
+R = TypeVar("R")
+S = TypeVar("S")
+
+
+class Call(Generic[R]):
+    __slots__ = ("engine", "finish", "hold", "request")
+
+    def __init__(
+        self, engine: Engine, request: Request, finish: Callable[[Payloads], R], hold: Callable[[], object]
+    ) -> None:
+        self.engine = engine
+        self.request = request
+        self.finish = finish
+        self.hold = hold
+
+    def then(self, transform: Callable[[R], S]) -> "Call[S]":
+        return Call(self.engine, self.request, lambda payloads: transform(self.finish(payloads)), self.hold)
+
+    def run(self) -> R:
+        return self.finish(self.engine.run(self.request) or ())
+
+    def start(self) -> "Handle[R]":
+        self.request.owner = self.hold()
+        return Handle(self)
+
+
+class Handle(Generic[R]):
+    """An asynchronous call. Pass it to `poll()` or `synchronize()`; calling it is the same as the latter."""
+
+    __slots__ = ("_engine", "_finish", "_operation", "_result")
+    _result: R
+
+    def __init__(self, call: Call[R]) -> None:
+        self._engine = call.engine
+        self._finish: Callable[[Payloads], R] | None = call.finish
+        self._operation = call.engine.submit(call.request)
+
+    def __call__(self) -> R:
+        payloads = self._engine.wait(self._operation)
+        if self._finish is not None:
+            self._result = self._finish(payloads or ())
+            self._finish = None
+        return self._result
+
+    def __repr__(self) -> str:
+        return f"<handle of {self._operation}>"
+
+
+def poll(handle: Handle[R]) -> bool:
+    """Whether the call has ended, so that `synchronize()` would not block."""
+    _check(handle)
+    if not handle._engine.poll(handle._operation):
+        return False
+    if handle._operation.error is None:
+        handle()  # A script may now read the tensor of an in-place call, so a staged result must be in it.
+    return True
+
+
+def synchronize(handle: Handle[R]) -> R:
+    """Wait for an asynchronous call, and return its result or raise its error."""
+    _check(handle)
+    return handle()
+
+
+def _check(handle: object) -> None:
+    if not isinstance(handle, Handle):
+        raise ValueError(f"{handle!r} is not a handle. Pass what an asynchronous call returned.")

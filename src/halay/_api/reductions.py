@@ -1,0 +1,223 @@
+"""The collectives that compute, with Horovod's signatures. A binding exports an instance's methods."""
+
+from collections.abc import Callable, Iterable
+from operator import itemgetter
+from typing import Generic, cast
+
+from halay._api import calls
+from halay._api.adapter import T
+from halay._api.blocking import Blocking
+from halay._api.compression import Compressor, NoneCompressor
+from halay._api.handles import Handle
+from halay._api.signatures import choose_op
+from halay._request import ReduceOp
+from halay._runtime.process_sets import ProcessSet, global_process_set
+
+_first = itemgetter(0)
+
+
+class Reductions(Generic[T]):
+    def __init__(self, blocking: Blocking[T]) -> None:
+        self._blocking = blocking
+        self._adapter = blocking.adapter
+
+    def allreduce(
+        self,
+        tensor: T,
+        average: bool | None = None,
+        name: str | None = None,
+        compression: Compressor = NoneCompressor,
+        op: int | None = None,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+        process_set: ProcessSet = global_process_set,
+    ) -> T:
+        """Return the ranks' tensors combined element by element with `op`, which defaults to Average.
+
+        Each input is first multiplied by `prescale_factor`, and the result by `postscale_factor`. Calls pair
+        up across ranks by `name`, or else by their order.
+        """
+        op = choose_op(op, average)
+        compressed, context = compression.compress(tensor)
+        (result,) = self._blocking.allreduce([compressed], name, op, prescale_factor, postscale_factor, process_set)
+        return cast(T, compression.decompress(result, context))
+
+    def allreduce_(
+        self,
+        tensor: T,
+        average: bool | None = None,
+        name: str | None = None,
+        op: int | None = None,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+        process_set: ProcessSet = global_process_set,
+    ) -> T:
+        """`allreduce` in place. Returns `tensor`."""
+        if op is None or average is not None:
+            op = choose_op(op, average)
+        return self._blocking.allreduce_one(tensor, True, name, op, prescale_factor, postscale_factor, process_set)
+
+    def allreduce_async(
+        self,
+        tensor: T,
+        average: bool | None = None,
+        name: str | None = None,
+        op: int | None = None,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+        process_set: ProcessSet = global_process_set,
+    ) -> Handle[T]:
+        """Start an `allreduce`. Leave `tensor` unchanged until `synchronize()` returns the result."""
+        op = choose_op(op, average)
+        call = calls.allreduce(self._adapter, [tensor], False, name, op, prescale_factor, postscale_factor, process_set)
+        return call.then(_first).start()
+
+    def allreduce_async_(
+        self,
+        tensor: T,
+        average: bool | None = None,
+        name: str | None = None,
+        op: int | None = None,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+        process_set: ProcessSet = global_process_set,
+    ) -> Handle[T]:
+        """Start an `allreduce` in place."""
+        op = choose_op(op, average)
+        call = calls.allreduce(self._adapter, [tensor], True, name, op, prescale_factor, postscale_factor, process_set)
+        return call.then(_first).start()
+
+    def grouped_allreduce(
+        self,
+        tensors: Iterable[T],
+        average: bool | None = None,
+        name: str | None = None,
+        compression: Compressor = NoneCompressor,
+        op: int | None = None,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+        process_set: ProcessSet = global_process_set,
+    ) -> list[T]:
+        """`allreduce` of several tensors in one call. Their shapes and dtypes may differ."""
+        op = choose_op(op, average)
+        return _compressed(
+            compression,
+            tensors,
+            lambda sent: self._blocking.allreduce(sent, name, op, prescale_factor, postscale_factor, process_set),
+        )
+
+    def grouped_allreduce_(
+        self,
+        tensors: Iterable[T],
+        average: bool | None = None,
+        name: str | None = None,
+        op: int | None = None,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+        process_set: ProcessSet = global_process_set,
+    ) -> list[T]:
+        """`grouped_allreduce` in place."""
+        op = choose_op(op, average)
+        return calls.allreduce(
+            self._adapter, tensors, True, name, op, prescale_factor, postscale_factor, process_set
+        ).run()
+
+    def grouped_allreduce_async(
+        self,
+        tensors: Iterable[T],
+        average: bool | None = None,
+        name: str | None = None,
+        op: int | None = None,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+        process_set: ProcessSet = global_process_set,
+    ) -> Handle[list[T]]:
+        """Start a `grouped_allreduce`."""
+        op = choose_op(op, average)
+        return calls.allreduce(
+            self._adapter, tensors, False, name, op, prescale_factor, postscale_factor, process_set
+        ).start()
+
+    def grouped_allreduce_async_(
+        self,
+        tensors: Iterable[T],
+        average: bool | None = None,
+        name: str | None = None,
+        op: int | None = None,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+        process_set: ProcessSet = global_process_set,
+    ) -> Handle[list[T]]:
+        """Start a `grouped_allreduce` in place."""
+        op = choose_op(op, average)
+        return calls.allreduce(
+            self._adapter, tensors, True, name, op, prescale_factor, postscale_factor, process_set
+        ).start()
+
+    def reducescatter(
+        self,
+        tensor: T,
+        name: str | None = None,
+        compression: Compressor = NoneCompressor,
+        op: int = ReduceOp.Average,
+        process_set: ProcessSet = global_process_set,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+    ) -> T:
+        """Reduce as `allreduce` does, and return this rank's share of the rows.
+
+        If the rows don't divide evenly, the first ranks get one more.
+        """
+        return self.grouped_reducescatter(
+            [tensor], name, compression, op, process_set, prescale_factor, postscale_factor
+        )[0]
+
+    def reducescatter_async(
+        self,
+        tensor: T,
+        name: str | None = None,
+        op: int = ReduceOp.Average,
+        process_set: ProcessSet = global_process_set,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+    ) -> Handle[T]:
+        """Start a `reducescatter`."""
+        call = calls.reducescatter(self._adapter, [tensor], name, op, prescale_factor, postscale_factor, process_set)
+        return call.then(_first).start()
+
+    def grouped_reducescatter(
+        self,
+        tensors: Iterable[T],
+        name: str | None = None,
+        compression: Compressor = NoneCompressor,
+        op: int = ReduceOp.Average,
+        process_set: ProcessSet = global_process_set,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+    ) -> list[T]:
+        """`reducescatter` of several tensors in one call."""
+        return _compressed(
+            compression,
+            tensors,
+            lambda sent: self._blocking.reducescatter(sent, name, op, prescale_factor, postscale_factor, process_set),
+        )
+
+    def grouped_reducescatter_async(
+        self,
+        tensors: Iterable[T],
+        name: str | None = None,
+        op: int = ReduceOp.Average,
+        process_set: ProcessSet = global_process_set,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+    ) -> Handle[list[T]]:
+        """Start a `grouped_reducescatter`."""
+        return calls.reducescatter(
+            self._adapter, tensors, name, op, prescale_factor, postscale_factor, process_set
+        ).start()
+
+
+def _compressed(compression: Compressor, tensors: Iterable[T], reduce: Callable[[list[T]], list[T]]) -> list[T]:
+    pairs = [compression.compress(tensor) for tensor in tensors]
+    results = reduce([sent for sent, _ in pairs])
+    return [compression.decompress(result, context) for result, (_, context) in zip(results, pairs, strict=True)]

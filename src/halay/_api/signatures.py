@@ -1,0 +1,126 @@
+"""Checks a call's arguments, and builds its signature. Results are cached, so a repeated call pays for neither."""
+
+import functools
+import math
+import operator
+import warnings
+from collections.abc import Hashable, Sequence
+from typing import Any, TypeAlias
+
+from halay._api.adapter import Adapter
+from halay._request import ANY_ROWS, REDUCIBLE_DTYPES, Kind, ReduceOp, Signature, TensorSpec
+
+# A tensor's dtype and shape, as its framework gives them.
+Form: TypeAlias = tuple[Hashable, tuple[int, ...]]
+
+_CACHED = 512
+
+
+def choose_op(op: int | None, average: bool | None) -> int:
+    if average is None:
+        return ReduceOp.Average if op is None else op
+    if op is not None:
+        raise ValueError("The op parameter supersedes average. Please provide only one of them.")
+    warnings.warn("`average` is deprecated. Use op=hvd.Average or op=hvd.Sum.", DeprecationWarning, stacklevel=3)
+    return ReduceOp.Average if average else ReduceOp.Sum
+
+
+def check_op(op: int) -> ReduceOp:
+    try:
+        known = ReduceOp(op)
+    except ValueError:
+        raise ValueError(f"op must be hvd.Average, Sum, Min, Max or Product, not {op!r}.") from None
+    if known is ReduceOp.Adasum:
+        raise NotImplementedError("Adasum is not supported yet. Use op=hvd.Average.")
+    return known
+
+
+def check_name(name: object) -> None:
+    if name is not None and not isinstance(name, str):
+        raise TypeError(f"name must be a string, not {name!r}. Check the order of the arguments.")
+    if name is not None and not name.isascii():
+        name.encode()  # Raises for a lone surrogate, which the native core could not read.
+
+
+def check_root(root_rank: int, ranks: Sequence[int]) -> int:
+    root = operator.index(root_rank)
+    if root not in ranks:
+        raise ValueError(f"root_rank is {root}, which is not one of the process set's ranks, {list(ranks)}.")
+    return root
+
+
+def check_splits(splits: Any, rows: int, members: int) -> list[int]:
+    if splits is None:
+        if rows % members:
+            raise ValueError(f"alltoall cannot divide {rows} rows evenly among {members} ranks. Pass splits.")
+        return [rows // members] * members
+    try:
+        counts = [operator.index(count) for count in (splits.tolist() if hasattr(splits, "tolist") else splits)]
+    except TypeError:
+        raise ValueError(f"alltoall's splits must be a list or vector of integers, not {splits!r}.") from None
+    if not counts:
+        return check_splits(None, rows, members)
+    if len(counts) != members or min(counts) < 0 or sum(counts) != rows:
+        raise ValueError(
+            f"alltoall's splits are {counts}. They must be {members} counts, one for each rank, none negative, "
+            f"that add up to the tensor's {rows} rows."
+        )
+    return counts
+
+
+@functools.lru_cache(_CACHED)
+def for_reduction(
+    adapter: Adapter[Any],
+    scatters: bool,
+    op: int,
+    prescale: float,
+    postscale: float,
+    forms: tuple[Form, ...],
+    names: tuple[str, ...] = (),
+    note: str = "",
+) -> Signature:
+    kind = Kind.REDUCESCATTER if scatters else Kind.ALLREDUCE
+    known_op = check_op(op)
+    if not (math.isfinite(prescale) and math.isfinite(postscale)):
+        raise ValueError(f"prescale_factor and postscale_factor must be finite, not {prescale} and {postscale}.")
+    specs = describe_tensors(adapter, forms)
+    for spec in specs:
+        _check_reducible(spec.dtype, known_op, is_scaled=(prescale, postscale) != (1, 1))
+        if scatters:
+            _check_has_rows(kind, spec)
+    return Signature(kind, specs, known_op, prescale, postscale, names=names, note=note)
+
+
+@functools.lru_cache(_CACHED)
+def for_broadcast(adapter: Adapter[Any], root: int, forms: tuple[Form, ...], names: tuple[str, ...]) -> Signature:
+    return Signature(Kind.BROADCAST, describe_tensors(adapter, forms), root=root, names=names)
+
+
+@functools.lru_cache(_CACHED)
+def for_rows(adapter: Adapter[Any], kind: Kind, forms: tuple[Form, ...], note: str = "") -> Signature:
+    """For allgather and alltoall, where the number of rows is each rank's own."""
+    specs = describe_tensors(adapter, forms)
+    for spec in specs:
+        _check_has_rows(kind, spec)
+    return Signature(kind, tuple(spec._replace(shape=(ANY_ROWS, *spec.shape[1:])) for spec in specs), note=note)
+
+
+def describe_tensors(adapter: Adapter[Any], forms: tuple[Form, ...]) -> tuple[TensorSpec, ...]:
+    return tuple(TensorSpec(*adapter.describe(dtype), tuple(shape)) for dtype, shape in forms)
+
+
+def _check_has_rows(kind: Kind, spec: TensorSpec) -> None:
+    if not spec.shape:
+        raise ValueError(f"{kind.value} works on rows, and a 0-d tensor has none. Use tensor.reshape(1).")
+
+
+def _check_reducible(dtype: str, op: ReduceOp, is_scaled: bool) -> None:
+    if dtype not in REDUCIBLE_DTYPES:
+        raise ValueError(f"Tensors of type {dtype} cannot be reduced. Convert them, to float32 for example.")
+    if dtype == "bool" and (op is ReduceOp.Average or is_scaled):
+        raise ValueError(
+            "A bool tensor cannot be averaged or scaled. Use op=hvd.Max for 'any' or op=hvd.Min for 'all', "
+            "or convert it to a number type."
+        )
+    if dtype.startswith("complex") and op in (ReduceOp.Min, ReduceOp.Max):
+        raise ValueError(f"Complex numbers have no order, so op {op.name} has no meaning. Reduce their abs().")

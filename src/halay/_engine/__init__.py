@@ -1,0 +1,1 @@
+"""Runs the collectives of one process set: rounds, handles and the progress thread."""

@@ -1,0 +1,28 @@
+"""A request on its way through the rounds."""
+
+import time
+
+from halay._errors import HorovodInternalError
+from halay._plan.members import describe_call
+from halay._plan.posts import Announcement
+from halay._request import Payloads, Request
+
+
+class Operation:
+    __slots__ = ("announcement", "began", "error", "is_done", "payloads", "request")
+
+    def __init__(self, announcement: Announcement, request: Request) -> None:
+        self.announcement = announcement
+        self.request: Request | None = request
+        self.began = time.monotonic()
+        self.is_done = False
+        self.error: HorovodInternalError | None = None
+        # Stays None if the request fails or is withdrawn.
+        self.payloads: Payloads | None = None
+
+    def __str__(self) -> str:
+        return describe_call(self.announcement.signature.kind, self.announcement.label)
+
+    def finish(self, payloads: Payloads | None = None, error: HorovodInternalError | None = None) -> None:
+        self.payloads, self.error, self.request = payloads, error, None
+        self.is_done = True

@@ -1,0 +1,80 @@
+"""The general path: posts this member's requests, matches them with the others', and runs the plan."""
+
+from collections import deque
+from collections.abc import Callable
+
+from halay._engine.execute import Agreed, Executor
+from halay._engine.operation import Operation
+from halay._errors import HorovodInternalError, MismatchError
+from halay._plan.matcher import Match, Matcher, Verdict
+from halay._plan.members import Members
+from halay._plan.posts import Key, decode_post, encode_post
+from halay._transport.interface import Transport
+
+
+class Rounds:
+    """Any thread may `add`. Only the thread that drives the process set calls the rest."""
+
+    def __init__(self, transport: Transport, executor: Executor, members: Members, me: int) -> None:
+        self._transport = transport
+        self._executor = executor
+        self._me = me
+        self._matcher = Matcher(members)
+        self._queued: deque[Operation] = deque()
+        self._posted: dict[Key, deque[Operation]] = {}
+        # Every unfinished operation, oldest first.
+        self.unfinished: dict[Operation, None] = {}
+
+    def add(self, operation: Operation) -> None:
+        self.unfinished[operation] = None
+        self._queued.append(operation)
+        self._transport.wake()
+
+    def take_turn(self) -> list[tuple[Operation, Match]]:
+        """Take part in one round, and run what it matches. Returns this member's decided operations."""
+        # Only new requests open a round. Without any, wait for a peer's and answer with an empty post.
+        if not self._queued and not self._transport.listen():
+            return []
+        new = [self._queued.popleft() for _ in range(len(self._queued))]
+        for operation in new:
+            self._posted.setdefault(operation.announcement.key, deque()).append(operation)
+        announcements = [operation.announcement for operation in new]
+        own_post = encode_post(announcements)
+        posts = self._transport.exchange(own_post)
+        decoded = {post: announcements if post == own_post else decode_post(post) for post in set(posts)}
+
+        decided, agreed = [], []
+        for match in self._matcher.advance([decoded[post] for post in posts]):
+            request = None
+            if match.payloads[self._me] is not None:
+                operation = self._claim(match.key)
+                decided.append((operation, match))
+                request = operation.request
+            if match.verdict is Verdict.RUN:
+                agreed.append(Agreed(match.signature, match.payloads, request))
+        self._executor.run_all(agreed)
+        return decided
+
+    def finish(self, decided: list[tuple[Operation, Match]]) -> None:
+        for operation, match in decided:
+            del self.unfinished[operation]
+            operation.finish(
+                match.payloads if match.verdict is Verdict.RUN else None,
+                MismatchError(match.error) if match.verdict is Verdict.MISMATCH else None,
+            )
+
+    def fail_all(self, make_error: Callable[[str], HorovodInternalError]) -> None:
+        for operation in list(self.unfinished):
+            del self.unfinished[operation]
+            operation.finish(error=make_error(str(operation)))
+        self._queued.clear()
+        self._posted.clear()
+
+    def missing(self, operation: Operation) -> list[int]:
+        return [member for member in self._matcher.missing(operation.announcement.key) if member != self._me]
+
+    def _claim(self, key: Key) -> Operation:
+        operation = self._posted[key].popleft()
+        if not self._posted[key]:
+            del self._posted[key]
+        return operation

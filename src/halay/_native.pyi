@@ -1,0 +1,59 @@
+from collections.abc import Callable, Sequence
+
+from halay._request import Address, Label
+
+class ChannelFault(Exception):
+    """The channel has ended. The arguments are the cause and the member that caused it."""
+
+class Channel:
+    """Implements `halay._transport.interface.Transport` on shared memory."""
+
+    def __new__(
+        cls, memory: int, member: int, size: int, crowded: bool, on_wait: Callable[[float], None], /
+    ) -> Channel: ...
+    def agree(self, digest: bytes, label: Label, payload: bytes, /) -> list[bytes] | None: ...
+    def exchange(self, post: bytes, /) -> list[bytes]: ...
+    def listen(self) -> bool: ...
+    def wake(self) -> None: ...
+    def allreduce(
+        self,
+        layouts: bytes,
+        sources: Sequence[Address | None],
+        targets: Sequence[Address | None],
+        digest: bytes = ...,
+        label: Label = ...,
+        /,
+    ) -> bool: ...
+    def broadcast(
+        self, layouts: bytes, sources: Sequence[Address | None], targets: Sequence[Address | None], root: int, /
+    ) -> bool: ...
+    def reducescatter(
+        self,
+        layout: bytes,
+        source: Sequence[Address | None],
+        target: Sequence[Address | None],
+        shares: Sequence[int],
+        /,
+    ) -> bool: ...
+    def allgather(self, source: Address | None, target: Address | None, shares: Sequence[int], /) -> bool: ...
+    def alltoall(
+        self,
+        source: Address | None,
+        sent: Sequence[int],
+        target: Address | None,
+        received: Sequence[int],
+        longest: int,
+        /,
+    ) -> bool: ...
+    def late_members(self) -> list[int]: ...
+    def abort(self, cause: int, /) -> None: ...
+    def close(self) -> None: ...
+
+def address_of(buffer: object, /) -> int:
+    """Where the first element of an object with the buffer protocol lies."""
+
+def kernels() -> str:
+    """The vector level in use: avx512, avx2, sse2 or neon."""
+
+def select_kernels(name: str | None, /) -> bool:
+    """Use the named level, or the best for None. False if this processor lacks it."""

@@ -1,0 +1,106 @@
+"""Pairs up the members' requests, whatever their order."""
+
+import enum
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from halay._plan.members import Members
+from halay._plan.mismatch import find_mismatch
+from halay._plan.posts import Announcement, Key, Stance
+from halay._request import Kind, Payloads, Signature
+
+# One call, as far as it is known: each member's announcement of it.
+_Call = dict[int, Announcement]
+
+
+class Verdict(enum.Enum):
+    RUN = enum.auto()
+    MISMATCH = enum.auto()
+    WITHDRAWN = enum.auto()
+
+
+class Match(NamedTuple):
+    """A call that is decided. It concerns the members that have a payload."""
+
+    verdict: Verdict
+    key: Key
+    signature: Signature
+    payloads: Payloads
+    error: str = ""
+
+
+class Matcher:
+    """Every member feeds its own matcher the same rounds, and so gets the same matches in the same order."""
+
+    def __init__(self, members: Members) -> None:
+        self._members = members
+        # A member's n-th open request under a key pairs with the n-th of each other member.
+        self._open: dict[Key, list[_Call]] = {}
+        self._joined: _Call = {}
+        self._waiting = [0] * len(members)
+
+    def advance(self, posts: Sequence[Sequence[Announcement]]) -> list[Match]:
+        """Take one round's posts, in member order."""
+        touched: dict[Key, None] = {}
+        for member, post in enumerate(posts):
+            for announcement in post:
+                self._waiting[member] += announcement.stance is not Stance.CONTINUES
+                if announcement.signature.kind is Kind.JOIN:
+                    self._joined[member] = announcement
+                    touched.update(dict.fromkeys(self._open))
+                else:
+                    self._add(member, announcement)
+                    touched[announcement.key] = None
+        matches = [match for key in touched for match in self._settle(key)]
+        if len(self._joined) == len(self._members):
+            matches.append(self._close(self._joined, Verdict.RUN))
+            self._joined = {}
+        if all(self._waiting):
+            matches += self._withdraw()
+        return matches
+
+    def missing(self, key: Key) -> list[int]:
+        """The members that the oldest open call under `key` still needs."""
+        present = self._open[key][0] if key in self._open else {}
+        return [m for m in range(len(self._members)) if m not in present and m not in self._joined]
+
+    def _add(self, member: int, announcement: Announcement) -> None:
+        calls = self._open.setdefault(announcement.key, [])
+        for call in calls:
+            if member not in call:
+                call[member] = announcement
+                return
+        calls.append({member: announcement})
+
+    def _settle(self, key: Key) -> list[Match]:
+        matches = []
+        while key in self._open and not self.missing(key):
+            call = self._take(key)
+            error = find_mismatch(call, self._members)
+            matches.append(self._close(call, Verdict.MISMATCH if error else Verdict.RUN, error or ""))
+        return matches
+
+    def _withdraw(self) -> list[Match]:
+        matches = []
+        for key, calls in list(self._open.items()):
+            yielding = {m: entry for m, entry in calls[0].items() if entry.stance is Stance.YIELDS}
+            if yielding and len(calls) == 1:
+                matches.append(self._close(yielding, Verdict.WITHDRAWN))
+                calls[0] = {m: entry for m, entry in calls[0].items() if m not in yielding}
+                if not calls[0]:
+                    self._take(key)
+        return matches
+
+    def _take(self, key: Key) -> _Call:
+        call = self._open[key].pop(0)
+        if not self._open[key]:
+            del self._open[key]
+        return call
+
+    def _close(self, call: _Call, verdict: Verdict, error: str = "") -> Match:
+        payloads: list[bytes | None] = [None] * len(self._members)
+        for member, announcement in call.items():
+            self._waiting[member] -= announcement.stance is not Stance.CONTINUES
+            payloads[member] = announcement.payload
+        first = call[min(call)]
+        return Match(verdict, first.key, first.signature, payloads, error)

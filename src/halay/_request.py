@@ -1,0 +1,137 @@
+"""What a rank asks of its peers, as plain data."""
+
+import enum
+import hashlib
+import json
+import math
+import struct
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias
+
+# A pointer to contiguous memory, or (pointer, itemsize, shape, strides in bytes).
+Address: TypeAlias = int | tuple[int, int, tuple[int, ...], tuple[int, ...]]
+Addresses: TypeAlias = Sequence[Address | None]
+# A call's name, or its number among the unnamed calls of its process set.
+Label: TypeAlias = int | str
+# What each member sent along with a request, such as its row counts. None for one that has joined.
+Payloads: TypeAlias = Sequence[bytes | None]
+
+# Stands for a first dimension that may differ between ranks.
+ANY_ROWS = -1
+
+# In the order of native/kernels.h.
+REDUCIBLE_DTYPES = (
+    *("float16", "bfloat16", "float32", "float64"),
+    *("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
+    *("bool", "complex32", "complex64", "complex128"),
+)
+_DTYPE_CODES = {name: code for code, name in enumerate(REDUCIBLE_DTYPES)}
+# Bytes, dtype, op, prescale, postscale: `Layout` in native/collectives.h.
+_LAYOUT = struct.Struct("=QIIdd")
+
+
+class ReduceOp(enum.IntEnum):
+    """The values are Horovod's."""
+
+    Average = 0
+    Sum = 1
+    Adasum = 2
+    Min = 3
+    Max = 4
+    Product = 5
+
+
+class Kind(enum.Enum):
+    ALLREDUCE = "allreduce"
+    ALLGATHER = "allgather"
+    BROADCAST = "broadcast"
+    ALLTOALL = "alltoall"
+    REDUCESCATTER = "reducescatter"
+    BARRIER = "barrier"
+    JOIN = "join"
+    # Moves no data: it only checks that every rank has the same `note`.
+    AGREEMENT = "agreement"
+
+
+class TensorSpec(NamedTuple):
+    dtype: str
+    itemsize: int
+    shape: tuple[int, ...]
+
+    @property
+    def row_bytes(self) -> int:
+        return self.itemsize * math.prod(self.shape[1:])
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Signature:
+    """All that must be the same on every rank. It is costly to build and cheap to use, so callers cache it."""
+
+    kind: Kind
+    tensors: tuple[TensorSpec, ...] = ()
+    op: ReduceOp = ReduceOp.Sum
+    prescale: float = 1.0
+    postscale: float = 1.0
+    root: int | None = None
+    # One for each tensor, if they have names.
+    names: tuple[str, ...] = ()
+    # Anything else, worded to follow "rank 0 has".
+    note: str = ""
+
+    text: str = field(init=False, repr=False)
+    digest: bytes = field(init=False, repr=False)
+    # The tensors as the native core reads them.
+    layouts: bytes = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        scales = (self.prescale, self.postscale)
+        text = json.dumps([self.kind.value, self.tensors, self.op, *scales, self.root, self.names, self.note])
+        layouts = b"".join(
+            _LAYOUT.pack(itemsize * abs(math.prod(shape)), _DTYPE_CODES.get(dtype, 0), self.op, *scales)
+            for dtype, itemsize, shape in self.tensors
+        )
+        object.__setattr__(self, "text", text)
+        object.__setattr__(self, "digest", hashlib.blake2b(text.encode(), digest_size=16).digest())
+        object.__setattr__(self, "layouts", layouts)
+
+    @classmethod
+    def parse(cls, text: str) -> "Signature":
+        kind, tensors, op, prescale, postscale, root, names, note = json.loads(text)
+        specs = tuple(TensorSpec(dtype, itemsize, tuple(shape)) for dtype, itemsize, shape in tensors)
+        return cls(Kind(kind), specs, ReduceOp(op), prescale, postscale, root, tuple(names), note)
+
+    def layout(self, index: int) -> bytes:
+        return self.layouts[index * _LAYOUT.size : (index + 1) * _LAYOUT.size]
+
+
+@dataclass(slots=True)
+class Request:
+    """One rank's call. Its payload depends on the kind:
+
+    - allgather: the rows of each tensor; alltoall: the rows for each member; join: the time. See `pack_counts`.
+    - allreduce: nothing, or a byte for each tensor. Then a tensor travels only if its byte is odd on some rank.
+    """
+
+    signature: Signature
+    name: str | None = None
+    sources: Addresses = ()
+    targets: Addresses = ()
+    payload: bytes = b""
+    # Gives the sources and targets where they depend on the other ranks' payloads.
+    prepare: Callable[[Payloads], tuple[Addresses, Addresses]] | None = None
+    # Keeps the memory behind the addresses alive.
+    owner: object = None
+
+
+def pack_counts(counts: Sequence[int]) -> bytes:
+    return struct.pack(f"<{len(counts)}q", *counts)
+
+
+def unpack_counts(payload: bytes | None) -> tuple[int, ...]:
+    return struct.unpack(f"<{len(payload) // 8}q", payload) if payload else ()
+
+
+def divide_rows(rows: int, members: int) -> list[int]:
+    """Each member's share in a reducescatter. The first ones take the remainder."""
+    return [rows // members + (member < rows % members) for member in range(members)]

@@ -1,0 +1,1 @@
+"""This process as a member of a job: init and shutdown, its place, and its process sets."""

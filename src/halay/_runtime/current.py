@@ -1,0 +1,34 @@
+"""The one session of this process."""
+
+import os
+
+from halay._runtime.session import Session
+
+session: Session | None = None
+is_forked = False
+
+
+def require_session() -> Session:
+    if session is None:
+        raise ValueError("Horovod has not been initialized; use hvd.init().")
+    return session
+
+
+def require_member() -> Session:
+    """The session, for a call that talks to other ranks."""
+    if is_forked:
+        raise RuntimeError(
+            "This process was forked from a rank after init(), as a data loader's workers are. It may ask for "
+            "rank() and size(), but only the rank itself can take part in collectives."
+        )
+    return require_session()
+
+
+def _after_fork() -> None:
+    global is_forked
+    if session is not None:
+        is_forked = True
+        session.engines.clear()
+
+
+os.register_at_fork(after_in_child=_after_fork)

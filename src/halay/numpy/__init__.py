@@ -1,0 +1,40 @@
+"""Horovod's collectives on NumPy arrays."""
+
+from halay._api.basics import *  # noqa: F403
+from halay._api.blocking import Blocking as _Blocking
+from halay._api.handles import poll as poll
+from halay._api.handles import synchronize as synchronize
+from halay._api.objects import allgather_object as allgather_object
+from halay._api.objects import broadcast_object as broadcast_object
+from halay._api.reductions import Reductions as _Reductions
+from halay._api.transfers import Transfers as _Transfers
+from halay.numpy._arrays import ArrayAdapter as _ArrayAdapter
+from halay.numpy._compression import Compression as Compression
+
+_blocking = _Blocking(_ArrayAdapter())
+
+_reductions = _Reductions(_blocking)
+allreduce = _reductions.allreduce
+allreduce_ = _reductions.allreduce_
+allreduce_async = _reductions.allreduce_async
+allreduce_async_ = _reductions.allreduce_async_
+grouped_allreduce = _reductions.grouped_allreduce
+grouped_allreduce_ = _reductions.grouped_allreduce_
+grouped_allreduce_async = _reductions.grouped_allreduce_async
+grouped_allreduce_async_ = _reductions.grouped_allreduce_async_
+reducescatter = _reductions.reducescatter
+reducescatter_async = _reductions.reducescatter_async
+grouped_reducescatter = _reductions.grouped_reducescatter
+grouped_reducescatter_async = _reductions.grouped_reducescatter_async
+
+_transfers = _Transfers(_blocking)
+allgather = _transfers.allgather
+allgather_async = _transfers.allgather_async
+grouped_allgather = _transfers.grouped_allgather
+grouped_allgather_async = _transfers.grouped_allgather_async
+broadcast = _transfers.broadcast
+broadcast_ = _transfers.broadcast_
+broadcast_async = _transfers.broadcast_async
+broadcast_async_ = _transfers.broadcast_async_
+alltoall = _transfers.alltoall
+alltoall_async = _transfers.alltoall_async

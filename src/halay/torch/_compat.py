@@ -1,0 +1,72 @@
+"""Every use of PyTorch's private API. tests/torch/test_compat.py pins each."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+try:
+    import torch
+except ModuleNotFoundError as error:
+    if error.name != "torch":
+        raise
+    raise ModuleNotFoundError("halay.torch needs PyTorch. Run `pip install torch`.", name="torch") from None
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+BatchNorm = torch.nn.modules.batchnorm._BatchNorm
+
+# Tells one call of backward() from another.
+current_backward: Callable[[], int] = torch._C._current_graph_task_id
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From a hook: run `callback` when the current backward() has computed every gradient."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def enclosing_node() -> Any:
+    """From an `after_backward` callback: the node that ran this backward() inside another, or None."""
+    return torch._C._current_autograd_node()
+
+
+def write_count(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
+def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The indices and values of a COO tensor, without the sort that the public methods demand."""
+    return tensor._indices(), tensor._values()
+
+
+def mark_as_hooked(step: _Function) -> _Function:
+    """The wrapped optimizer's own step() runs the step hooks. This keeps torch from adding them again."""
+    step.hooked = True  # type: ignore[attr-defined]
+    return step
+
+
+def reattach_scheduler(optimizer: torch.optim.Optimizer) -> None:
+    """A scheduler watches step() through a wrapper that is bound to the class the optimizer had then."""
+    watcher = vars(optimizer).get("step")
+    if watcher is None:
+        return
+    if not (hasattr(watcher, "_wrapped_by_lr_sched") or hasattr(watcher, "_with_counter")):
+        raise ValueError(
+            "This optimizer's step() has been replaced on the instance, so gradients would not be reduced. "
+            "Call DistributedOptimizer first, and patch its result."
+        )
+
+    def step(*arguments: Any, **keywords: Any) -> Any:
+        vars(optimizer)["_opt_called"] = True
+        return type(optimizer).step(optimizer, *arguments, **keywords)
+
+    vars(step).update(vars(watcher))
+    vars(optimizer)["step"] = step
+
+
+def runs_eagerly(function: _Function) -> _Function:
+    """As torch.compiler.disable, but with no wrapper to pay for, and without importing the compiler."""
+    vars(function)["_torchdynamo_disable"] = True
+    frames = torch._C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function

@@ -1,0 +1,208 @@
+"""DistributedOptimizer."""
+
+import collections
+import contextlib
+import functools
+import math
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+
+from halay._api.compression import Compressor, NoneCompressor
+from halay._api.signatures import check_op
+from halay._request import ReduceOp
+from halay._runtime.process_sets import ProcessSet, global_process_set
+from halay.torch._autograd import differentiable
+from halay.torch._compat import mark_as_hooked, reattach_scheduler, runs_eagerly
+from halay.torch._gradients import Reduction
+from halay.torch._optimizer_arguments import check_groups, check_names, check_passes, name_all
+from halay.torch._reducer import Reducer, owner_of
+
+_Optimizer = TypeVar("_Optimizer", bound=Optimizer)
+
+# Ranks pair their optimizers by order of creation among those that span the same ranks.
+_created: collections.Counter[tuple[int, ...]] = collections.Counter()
+
+
+def DistributedOptimizer(
+    optimizer: _Optimizer,
+    named_parameters: Iterable[tuple[str, Tensor]] | None = None,
+    compression: Compressor = NoneCompressor,
+    backward_passes_per_step: int = 1,
+    op: int = ReduceOp.Average,
+    gradient_predivide_factor: float = 1.0,
+    num_groups: int = 0,
+    groups: int | list[list[Tensor]] | None = None,
+    sparse_as_dense: bool = False,
+    process_set: ProcessSet = global_process_set,
+) -> _Optimizer:
+    """Make `optimizer` step with gradients that are reduced over the ranks, and return it.
+
+    Gradients are reduced when every `backward_passes_per_step`-th backward() ends, and at step() if any are
+    left. `named_parameters` pair them across ranks and name them in errors; without it, their order does.
+    With Average, `gradient_predivide_factor` divides before the sum and multiplies after it. All gradients
+    travel together, so `groups` and `num_groups` are checked but change nothing.
+    """
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"Expected a torch.optim.Optimizer, got {type(optimizer).__name__}.")
+    if not isinstance(process_set, ProcessSet):
+        raise TypeError(f"process_set must be a ProcessSet, as add_process_set() returns, not {process_set!r}.")
+    check_passes(backward_passes_per_step)
+    if check_op(op) is not ReduceOp.Average and gradient_predivide_factor != 1:
+        raise ValueError("gradient_predivide_factor works only with op=hvd.Average.")
+    if not 0 < gradient_predivide_factor < math.inf:
+        raise ValueError(f"gradient_predivide_factor must be above 0, not {gradient_predivide_factor}.")
+    if num_groups:
+        warnings.warn("`num_groups` is deprecated. Use `groups`.", DeprecationWarning, stacklevel=2)
+    check_groups(num_groups if groups is None else groups)
+    names = {} if named_parameters is None else check_names(named_parameters, optimizer)
+
+    ranks = tuple(process_set.ranks) if process_set is not global_process_set else ()
+    _created[ranks] += process_set.included()
+    reduction = Reduction(op, float(gradient_predivide_factor), compression, bool(sparse_as_dense), process_set)
+    return _distribute(optimizer, names, reduction, backward_passes_per_step, _created[ranks])
+
+
+def _distribute(
+    optimizer: _Optimizer, names: dict[Tensor, str], reduction: Reduction, passes: int, number: int
+) -> _Optimizer:
+    # The object stays the same, so that its state and the schedulers that hold it keep working.
+    reattach_scheduler(optimizer)
+    if not isinstance(optimizer, _Distributed):
+        plain = type(optimizer)
+        optimizer.__class__ = type(plain.__name__, (_Distributed, plain), {"_plain_class": plain})
+    distributed = cast(_Distributed, optimizer)
+    distributed._parameter_names = names
+    distributed._reducer = Reducer(reduction, passes, number)
+    distributed._tracked = None
+    distributed._was_synchronized = distributed._skips_reduction = False
+    distributed._track_parameters()
+    return optimizer
+
+
+def _restore(plain: type[Optimizer], state: dict[str, Any], *settings: Any) -> Optimizer:
+    optimizer = plain.__new__(plain)
+    optimizer.__setstate__(state)
+    return _distribute(optimizer, *settings)
+
+
+class _Distributed(Optimizer):
+    """Stands before the optimizer's own class."""
+
+    _plain_class: type[Optimizer]
+    _parameter_names: dict[Tensor, str]
+    _reducer: Reducer
+    # The parameters' ids when the reducer was last given them.
+    _tracked: list[int] | None
+    _was_synchronized: bool
+    _skips_reduction: bool
+
+    @property
+    def backward_passes_per_step(self) -> int:
+        return self._reducer.passes_per_step
+
+    @backward_passes_per_step.setter
+    def backward_passes_per_step(self, passes: int) -> None:
+        self._reducer.passes_per_step = check_passes(passes)
+
+    def set_backward_passes_per_step(self, passes: int) -> None:
+        self.backward_passes_per_step = passes
+
+    def synchronize(self) -> None:
+        """Make sure that the gradients are reduced, for a script that reads or changes them before step()."""
+        self._reduce()
+        self._was_synchronized = True
+
+    @contextlib.contextmanager
+    def skip_synchronize(self) -> Iterator[None]:
+        """Inside this block, step() takes the gradients as they are."""
+        previous, self._skips_reduction = self._skips_reduction, True
+        try:
+            yield
+        finally:
+            self._skips_reduction = previous
+
+    @mark_as_hooked
+    def step(self, closure: Callable[[], Any] | None = None, *arguments: Any, **keywords: Any) -> Any:
+        if self._was_synchronized and not self._skips_reduction:
+            warnings.warn(
+                "optimizer.step() called without optimizer.skip_synchronize() after optimizer.synchronize(). "
+                "Halay does not reduce the gradients twice, but Horovod would.",
+                stacklevel=2,
+            )
+        if closure is None and not self._skips_reduction:
+            self._reduce()
+        if closure is not None:
+            arguments = (functools.partial(self._evaluate, closure), *arguments)
+        result = super().step(*arguments, **keywords)
+        self._was_synchronized = False
+        self._reducer.stepped()
+        return result
+
+    def zero_grad(self, *arguments: Any, **keywords: Any) -> None:
+        super().zero_grad(*arguments, **keywords)
+        self._was_synchronized = False
+        self._reducer.cleared()
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        self._track_parameters()
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        own = ("_parameter_names", "_reducer", "_tracked", "step")
+        state = {key: value for key, value in self.__getstate__().items() if key not in own}
+        reducer = self._reducer
+        settings = (self._parameter_names, reducer.reduction, reducer.passes_per_step, reducer.number)
+        return _restore, (self._plain_class, state, *settings)
+
+    def _evaluate(self, closure: Callable[[], Any]) -> Any:
+        loss = closure()
+        if not self._skips_reduction:
+            self._reduce()
+        reduction = self._reducer.reduction
+        if isinstance(self, torch.optim.LBFGS) and reduction.process_set.included():
+            # It decides from the loss how often to call the closure, and all ranks must decide alike.
+            loss = torch.as_tensor(loss).detach()
+            return differentiable.allreduce_one(loss, False, None, reduction.op, 1.0, 1.0, reduction.process_set)
+        return loss
+
+    @runs_eagerly
+    def _reduce(self) -> None:
+        if self._reducer.has_lost_parameters and not all(map(owner_of, self._trainable().values())):
+            self._tracked = None  # The newer optimizer has let go of them again.
+        self._track_parameters()
+        self._reducer.ensure_reduced()
+        if not self._reducer.has_lost_parameters:
+            return
+        # Some parameters are shared with a newer optimizer, whose reducer has them now.
+        own = self._reducer.reduction
+        owners = {owner: name for parameter, name in self._parameter_names.items() if (owner := owner_of(parameter))}
+        for owner in sorted(owners.keys() - {self._reducer}, key=lambda owner: owner.number):
+            if (owner.reduction.op, owner.reduction.process_set.ranks) != (own.op, own.process_set.ranks):
+                raise ValueError(
+                    f'Parameter "{owners[owner]}" is also in a newer DistributedOptimizer, with another op or '
+                    "process set. A gradient can be reduced in only one way: give both the same."
+                )
+            owner.ensure_reduced()
+
+    def _track_parameters(self) -> None:
+        """Follow a script that changes `param_groups`."""
+        ids = [id(parameter) for group in self.param_groups for parameter in group["params"]]
+        if ids == self._tracked:
+            return
+        self._parameter_names = name_all(self, self._parameter_names)
+        # A lazy module's parameters have no shape, and take no hook, until its first call.
+        self._tracked = None if any(map(is_lazy, self._parameter_names)) else ids
+        self._reducer.adopt(self._trainable())
+
+    def _trainable(self) -> dict[str, Tensor]:
+        return {
+            name: parameter
+            for parameter, name in self._parameter_names.items()
+            if not is_lazy(parameter) and (parameter.is_floating_point() or parameter.is_complex())
+        }

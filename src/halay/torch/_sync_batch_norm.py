@@ -1,0 +1,119 @@
+"""Batch normalisation over the rows of all ranks."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from halay._api.basics import rank, size
+from halay._request import ReduceOp
+from halay._runtime.process_sets import global_process_set
+from halay.torch._autograd import differentiable
+from halay.torch._compat import BatchNorm, runs_eagerly
+
+
+class SyncBatchNorm(BatchNorm):
+    """Equals torch.nn.BatchNorm1d, 2d or 3d on the joined batch. A rank may have any number of rows, or none."""
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+    ) -> None:
+        super().__init__(num_features, eps, momentum, affine, track_running_stats)
+
+    def forward(self, input: Tensor) -> Tensor:
+        if (not self.training and self.running_mean is not None) or size() == 1:
+            return super().forward(input)
+        return self._normalise_across_ranks(input)
+
+    def _check_input_dim(self, input: Tensor) -> None:
+        if input.dim() < 2 or input.shape[1] != self.num_features:
+            raise ValueError(f"Expected an input of shape (rows, {self.num_features}, ...), got {tuple(input.shape)}.")
+
+    @runs_eagerly
+    def _normalise_across_ranks(self, input: Tensor) -> Tensor:
+        self._check_input_dim(input)
+        with torch.no_grad():
+            count, mean, variance = _joint_statistics(input)
+            if self.training and self.track_running_stats:
+                self._track(mean, variance * (count / (count - 1)))
+        output: Tensor = _Normalise.apply(input, self.weight, self.bias, mean, variance, count, self.eps)
+        return output
+
+    def _track(self, mean: Tensor, variance: Tensor) -> None:
+        batches, momentum = self.num_batches_tracked, self.momentum
+        if batches is not None:
+            batches.add_(1)
+            momentum = 1 / float(batches) if momentum is None else momentum
+        for running, value in ((self.running_mean, mean), (self.running_var, variance)):
+            if running is not None:
+                running.copy_(running.to(value.dtype).lerp(value, momentum or 0.0))
+
+
+class _Normalise(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        input: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        mean: Tensor,
+        variance: Tensor,
+        count: int,
+        eps: float,
+    ) -> Tensor:
+        ctx.save_for_backward(input, weight, mean, variance)
+        ctx.count, ctx.eps = count, eps
+        weight, bias = (None if value is None else value.to(mean.dtype) for value in (weight, bias))
+        return torch.nn.functional.batch_norm(input.to(mean.dtype), mean, variance, weight, bias, eps=eps).to(
+            input.dtype
+        )
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        input, weight, mean, variance = ctx.saved_tensors
+        axes, per_channel = _axes(input), (-1, *[1] * (input.dim() - 2))
+        scale = torch.rsqrt(variance + ctx.eps)
+        normalised = (input - mean.view(per_channel)).mul_(scale.view(per_channel))
+        grad = grad.to(mean.dtype)
+        # The parameters' gradients stay local, as every layer's do: the optimizer reduces them.
+        weight_grad, bias_grad = (grad * normalised).sum(axes), grad.sum(axes)
+        input_grad = None
+        if ctx.needs_input_grad[0]:
+            along, offset = _sum_over_ranks(torch.stack([weight_grad, bias_grad])) / ctx.count
+            input_grad = normalised.mul_(-along.view(per_channel)).add_(grad).sub_(offset.view(per_channel))
+            input_grad.mul_((scale if weight is None else scale * weight).view(per_channel))
+        _, wants_weight, wants_bias, *_ = ctx.needs_input_grad
+        return (input_grad, weight_grad if wants_weight else None, bias_grad if wants_bias else None, *[None] * 4)
+
+
+def _joint_statistics(input: Tensor) -> tuple[int, Tensor, Tensor]:
+    """Combines each rank's count, mean and variance. Sums of squares would lose a small variance."""
+    dtype = torch.promote_types(input.dtype, torch.float32)
+    channels = input.shape[1]
+    # An allgather in the form of an allreduce, which also works while other ranks have joined.
+    table = torch.zeros((size(), 3, channels), dtype=torch.float64, device=input.device)
+    if input.numel():
+        variance, mean = torch.var_mean(input.to(dtype), _axes(input), correction=0)
+        table[rank()] = torch.stack([torch.full_like(table[0, 0], input.numel() // channels), mean, variance])
+    counts, means, variances = _sum_over_ranks(table).unbind(1)
+    count = int(counts[:, 0].sum())
+    if count < 2:
+        raise ValueError(f"Expected more than 1 value per channel over all ranks when training, got {count}.")
+    mean = (counts * means).sum(0) / count
+    variance = (counts * (variances + (means - mean).square())).sum(0) / count
+    return count, mean.to(dtype), variance.to(dtype)
+
+
+def _axes(input: Tensor) -> list[int]:
+    return [0, *range(2, input.dim())]
+
+
+def _sum_over_ranks(tensor: Tensor) -> Tensor:
+    return differentiable.allreduce_one(tensor, True, None, ReduceOp.Sum, 1.0, 1.0, global_process_set)

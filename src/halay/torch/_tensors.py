@@ -1,0 +1,61 @@
+"""Tensors as the shared code sees them."""
+
+from collections.abc import Hashable, Sequence
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from halay._request import Address
+
+
+class TensorAdapter:
+    def address(self, tensor: Tensor, writable: bool = False) -> Address | None:
+        if not isinstance(tensor, Tensor):
+            raise TypeError(
+                f"Expected a torch.Tensor, got {type(tensor).__name__}. Wrap a number in torch.tensor(); "
+                "for other objects use broadcast_object or allgather_object."
+            )
+        if tensor.layout is not torch.strided:
+            raise TypeError(
+                f"Expected a dense tensor, got one with layout {tensor.layout}. "
+                "Use sparse_allreduce_async, or to_dense()."
+            )
+        # A lazily conjugated or negated view holds other values than its memory does.
+        if not tensor.is_cpu or tensor.is_conj() or tensor.is_neg():
+            return None
+        pointer = tensor.data_ptr()
+        if not pointer and tensor.numel():
+            raise TypeError(f"This {type(tensor).__name__} has no memory of its own. Pass a plain tensor.")
+        if tensor.is_contiguous():
+            return pointer
+        itemsize = tensor.element_size()
+        return pointer, itemsize, tuple(tensor.shape), tuple([step * itemsize for step in tensor.stride()])
+
+    def stage(self, tensor: Tensor) -> Tensor:
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
+
+    def unstage(self, result: Tensor, like: Tensor) -> Tensor:
+        return result.to(like.device)
+
+    def assign(self, tensor: Tensor, result: Tensor) -> None:
+        with torch.no_grad():
+            tensor.copy_(result)
+
+    def empty(self, like: Tensor, shape: Sequence[int]) -> Tensor:
+        return like.new_empty(shape)
+
+    def hold(self, tensor: Tensor) -> object:
+        return tensor.untyped_storage()
+
+    def describe(self, dtype: Hashable) -> tuple[str, int]:
+        name = str(dtype).removeprefix("torch.")
+        if name.startswith(("qint", "quint")):
+            raise TypeError("A quantized tensor would travel without its scale. Pass tensor.dequantize().")
+        return name, cast(torch.dtype, dtype).itemsize
+
+    def counts(self, values: Sequence[int], like: object) -> Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=like.device if isinstance(like, Tensor) else "cpu")
+
+
+adapter = TensorAdapter()

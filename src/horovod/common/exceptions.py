@@ -1,0 +1,1 @@
+from halay._errors import HorovodInternalError as HorovodInternalError

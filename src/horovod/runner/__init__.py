@@ -1,0 +1,1 @@
+from halay import run as run

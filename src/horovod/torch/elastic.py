@@ -1,0 +1,1 @@
+from halay.torch.elastic import __getattr__ as __getattr__
