@@ -1,0 +1,1 @@
+"""`halay demo`: a real model, trained on several ranks."""
