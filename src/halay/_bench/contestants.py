@@ -1,0 +1,108 @@
+"""Who takes part, and how each contestant's ranks are started."""
+
+import enum
+import importlib.metadata
+import importlib.util
+import sys
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+from halay._bench import mpi
+from halay._config import usable_cores
+from halay._version import VERSION
+
+PARTS = ("allreduce", "training")
+PEERS = ("gloo", *mpi.FAMILIES)
+_INSTALL_EXTRA = 'In Halay\'s source folder, run: pip install ".[bench]"'
+
+
+class Role(enum.StrEnum):
+    HALAY = "halay"
+    PEER = "peer"
+    REFERENCE = "reference"  # exchanges nothing, and so shows what the machine itself can do
+
+
+@dataclass(frozen=True)
+class Contestant:
+    name: str
+    role: Role
+    backend: str  # a key of `rank.backends.BACKENDS`
+    parts: tuple[str, ...]
+    version: str
+    launcher: tuple[str, ...]
+    environment: Mapping[str, str] = field(default_factory=dict)
+    library_aliases: Mapping[str, str] = field(default_factory=dict)  # file name to path, for the loader
+
+
+@dataclass(frozen=True)
+class Absence:
+    key: str  # as --peers spells it where a whole peer is absent, and otherwise a contestant's name
+    reason: str
+
+
+def line_up(
+    ranks: int, parts: Collection[str], peers: Collection[str]
+) -> tuple[list[Contestant], list[Absence]]:
+    """The contestants that this machine can run, Halay's first, and those that it can't."""
+    launcher = (sys.executable, "-m", "halay", "run", "-np", str(ranks))
+    allreduce, training = (tuple({part} & set(parts)) for part in PARTS)
+    present: list[Contestant] = []
+    absent: list[Absence] = []
+
+    torch = _installed_version("torch")
+    if torch:
+        present.append(Contestant("halay.torch", Role.HALAY, "halay.torch", tuple(parts), VERSION, launcher))
+    else:
+        lacking = ["halay.torch", *({"gloo"} & set(peers))]
+        absent += [Absence(key, f"PyTorch is not installed. {_INSTALL_EXTRA}") for key in lacking]
+    present.append(Contestant("halay.numpy", Role.HALAY, "halay.numpy", allreduce, VERSION, launcher))
+    if torch and "gloo" in peers:
+        loopback = {"GLOO_SOCKET_IFNAME": "lo"}
+        present.append(Contestant("Gloo", Role.PEER, "gloo", tuple(parts), torch, launcher, loopback))
+    if allreduce:
+        _add_mpis([family for family in mpi.FAMILIES if family in peers], ranks, present, absent)
+    present.append(Contestant("copy", Role.REFERENCE, "copy", allreduce, "", launcher))
+    if torch:
+        present.append(Contestant("control", Role.REFERENCE, "control", training, "", launcher))
+    return [contestant for contestant in present if contestant.parts], absent
+
+
+def _add_mpis(families: list[str], ranks: int, present: list[Contestant], absent: list[Absence]) -> None:
+    if not _installed_version("mpi4py"):
+        absent += [Absence(family, f"mpi4py is not installed. {_INSTALL_EXTRA}") for family in families]
+        return
+    installations = mpi.find_installations(mpi.search_folders()) if families else []
+    crowded = ranks > usable_cores()
+    for family in families:
+        found = [each for each in installations if each.family == family]
+        usable = [each for each in found if not crowded or each.can_yield()]
+        if not found:
+            reason = f"no mpiexec of {mpi.FAMILIES[family]}, with its library, is beside Python or on PATH."
+            absent.append(Absence(family, f"{reason} Run: pip install {family}"))
+        for each in found:
+            if each in usable:
+                launcher, environment = mpi.settings(each, ranks, crowded)
+                present.append(
+                    Contestant(
+                        each.name,
+                        Role.PEER,
+                        "mpi",
+                        ("allreduce",),
+                        each.version,
+                        launcher,
+                        environment,
+                        each.aliases,
+                    )
+                )
+            else:
+                reason = f"version {each.version} never yields, so its ranks can't share cores."
+                absent.append(Absence(each.name if usable else family, f"{reason} Run: pip install {family}"))
+
+
+def _installed_version(package: str) -> str | None:
+    if importlib.util.find_spec(package) is None:
+        return None
+    try:
+        return f"{package} {importlib.metadata.version(package)}"
+    except importlib.metadata.PackageNotFoundError:
+        return package

@@ -1,0 +1,150 @@
+"""One contestant's running ranks: starts them, puts questions to them, and ends them."""
+
+import contextlib
+import json
+import os
+import secrets
+import select
+import signal
+import socket
+import struct
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from halay._bench.contestants import Contestant
+
+_ONE_THREAD = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+_SECONDS_TO_EXIT = 5.0
+_LOG_LINES_SHOWN = 12
+
+
+class JobFailure(Exception):
+    """A contestant crashed, gave no answer in time, or gave a wrong result."""
+
+
+class Job:
+    """Every rank holds a connection to this process, and exits when that closes, however it closes."""
+
+    def __init__(self, contestant: Contestant, ranks: int, timeout: float) -> None:
+        self._contestant = contestant
+        self._ranks = ranks
+        self._timeout = timeout
+        self._connections: list[socket.socket] = []
+        self._resources = contextlib.ExitStack()
+
+    def start(self) -> None:
+        """Returns at once, so that several jobs can do their imports at the same time."""
+        folder = self._resources.enter_context(tempfile.TemporaryDirectory(prefix="halay-bench-"))
+        self._log = Path(folder, "output")
+        address = f"halay-bench-{secrets.token_hex(16)}"
+        self._listener = self._resources.enter_context(socket.socket(socket.AF_UNIX))
+        self._listener.bind(f"\0{address}")
+        self._listener.listen(self._ranks)
+        command = [sys.executable, "-P", "-m", "halay._bench.rank", self._contestant.backend, address, folder]
+        environment = {**os.environ, **_ONE_THREAD, **self._contestant.environment, "TMPDIR": folder}
+        if aliases := self._contestant.library_aliases:
+            for name, library in aliases.items():
+                Path(folder, name).symlink_to(library)
+            environment["LD_LIBRARY_PATH"] = f"{folder}:{os.environ.get('LD_LIBRARY_PATH', '')}".rstrip(":")
+        try:
+            with self._log.open("wb") as log:
+                self._launcher = subprocess.Popen(
+                    [*self._contestant.launcher, *command],
+                    env=environment,
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    start_new_session=True,  # Ctrl-C reaches this process alone, which then ends the job
+                )
+        except OSError as error:
+            raise JobFailure(f"{self._contestant.launcher[0]} can't be started: {error.strerror}") from None
+        self._resources.callback(self._end_processes)
+
+    def wait_until_ready(self) -> None:
+        deadline = time.monotonic() + self._timeout
+        while len(self._connections) < self._ranks:
+            self._wait_for([self._listener], deadline)
+            connection, _ = self._listener.accept()
+            credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("iII"))
+            if struct.unpack("iII", credentials)[1] == os.geteuid():
+                self._connections.append(connection)
+            else:
+                connection.close()
+        sizes = set(self._collect(deadline))
+        if sizes != {self._ranks}:
+            raise JobFailure(
+                f"its ranks found themselves in a job of {min(sizes)}, not {self._ranks}. "
+                "The library that they loaded doesn't belong to their launcher."
+            )
+
+    def ask(self, task: str, **arguments: Any) -> list[Any]:
+        """Has every rank run `task`, and returns their results in no particular order."""
+        self._send({"task": task, "arguments": arguments})
+        return self._collect(time.monotonic() + self._timeout)
+
+    def finish(self) -> None:
+        """Lets idle ranks exit in their library's own way. `close` must still follow."""
+        self._send({"task": "finish"})
+        self._launcher_exits_within(_SECONDS_TO_EXIT)
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def _send(self, message: dict[str, Any]) -> None:
+        for connection in self._connections:
+            with contextlib.suppress(OSError):  # a dead rank is reported when its answer is due
+                connection.sendall(json.dumps(message).encode() + b"\n")
+
+    def _collect(self, deadline: float) -> list[Any]:
+        pending = dict.fromkeys(self._connections, b"")
+        results = []
+        while pending:
+            connection = self._wait_for(list(pending), deadline)
+            try:
+                received = connection.recv(1 << 16)
+            except ConnectionError:
+                received = b""
+            if not received:
+                self._launcher_exits_within(_SECONDS_TO_EXIT)  # its last words say why
+                raise self._failure("a rank ended early")
+            pending[connection] += received
+            if received.endswith(b"\n"):
+                answer = json.loads(pending.pop(connection))
+                if "wrong" in answer:
+                    raise JobFailure(f"wrong result: {answer['wrong']}")
+                results.append(answer["result"])
+        return results
+
+    def _wait_for(self, sockets: list[socket.socket], deadline: float) -> socket.socket:
+        poller = select.poll()
+        for each in sockets:
+            poller.register(each, select.POLLIN)
+        while not (events := poller.poll(250)):
+            if self._launcher.poll() is not None:
+                raise self._failure(f"its launcher exited with code {self._launcher.returncode}")
+            if time.monotonic() > deadline:
+                raise self._failure(f"no answer in {self._timeout:g} s (raise --timeout if it is just slow)")
+        return next(each for each in sockets if each.fileno() == events[0][0])
+
+    def _failure(self, cause: str) -> JobFailure:
+        lines = [line for line in self._log.read_text(errors="replace").splitlines() if line.strip()]
+        return JobFailure("\n    ".join([cause, *lines[-_LOG_LINES_SHOWN:]]))
+
+    def _end_processes(self) -> None:
+        # The launcher goes first: told to stop, it ends its ranks and removes their shared memory.
+        self._launcher.terminate()
+        for connection in self._connections:
+            connection.close()
+        self._listener.close()
+        if not self._launcher_exits_within(_SECONDS_TO_EXIT):
+            os.killpg(self._launcher.pid, signal.SIGKILL)
+            self._launcher.wait()
+
+    def _launcher_exits_within(self, seconds: float) -> bool:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._launcher.wait(seconds)
+        return self._launcher.returncode is not None

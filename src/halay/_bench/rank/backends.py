@@ -1,0 +1,165 @@
+"""Each contestant's way to sum and to train, through the calls that its users make."""
+
+import os
+import re
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from halay._config import read_settings
+
+if TYPE_CHECKING:
+    from torch.nn import Module
+    from torch.optim import Optimizer
+
+Values = NDArray[np.float32]
+
+
+class Backend:
+    """A library is imported by its own back end alone, so that no rank holds two of them."""
+
+    exchanges = True
+    rank: int
+    size: int
+
+    def bind_allreduce(self, values: Values) -> Callable[[], object]:
+        """A call that sums `values` across the ranks, in place."""
+        raise TypeError(f"{type(self).__name__} has no allreduce")
+
+    def distribute(self, model: "Module", optimizer: "Optimizer") -> tuple["Module", "Optimizer"]:
+        """Makes a model and its optimizer average their gradients across the ranks."""
+        raise TypeError(f"{type(self).__name__} does not train")
+
+    def finish(self) -> None:
+        """Does what the library asks for before a process exits."""
+
+
+class HalayTorch(Backend):
+    def __init__(self, folder: Path) -> None:
+        import halay.torch as hvd
+
+        hvd.init()
+        self.rank, self.size = hvd.rank(), hvd.size()
+
+    def bind_allreduce(self, values: Values) -> Callable[[], object]:
+        import torch
+
+        import halay.torch as hvd
+
+        tensor = torch.from_numpy(values)
+        return lambda: hvd.allreduce_(tensor, op=hvd.Sum)
+
+    def distribute(self, model: "Module", optimizer: "Optimizer") -> tuple["Module", "Optimizer"]:
+        import halay.torch as hvd
+
+        return model, hvd.DistributedOptimizer(optimizer, named_parameters=model.named_parameters())
+
+
+class HalayNumpy(Backend):
+    def __init__(self, folder: Path) -> None:
+        import halay.numpy as hvd
+
+        hvd.init()
+        self.rank, self.size = hvd.rank(), hvd.size()
+
+    def bind_allreduce(self, values: Values) -> Callable[[], object]:
+        import halay.numpy as hvd
+
+        return lambda: hvd.allreduce_(values, op=hvd.Sum)
+
+
+class Gloo(Backend):
+    def __init__(self, folder: Path) -> None:
+        import torch.distributed as dist
+
+        self.rank, self.size = _placement()
+        dist.init_process_group(
+            "gloo", init_method=f"file://{folder}/store", rank=self.rank, world_size=self.size
+        )
+
+    def bind_allreduce(self, values: Values) -> Callable[[], object]:
+        import torch
+        import torch.distributed as dist
+
+        tensor = torch.from_numpy(values)
+        return lambda: dist.all_reduce(tensor)
+
+    def distribute(self, model: "Module", optimizer: "Optimizer") -> tuple["Module", "Optimizer"]:
+        from torch.nn.parallel import DistributedDataParallel
+
+        # Bucket views spare DDP a copy of every gradient.
+        return DistributedDataParallel(model, gradient_as_bucket_view=True), optimizer
+
+    def finish(self) -> None:
+        import torch.distributed as dist
+
+        dist.destroy_process_group()
+
+
+class Mpi(Backend):
+    def __init__(self, folder: Path) -> None:
+        from mpi4py import MPI
+
+        self.rank, self.size = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
+        # An interrupted MPICH leaves its shared memory behind. Once all have mapped it, the name can go.
+        MPI.COMM_WORLD.Barrier()
+        for segment in re.findall(r"/dev/shm/mpich_\w+$", Path("/proc/self/maps").read_text(), re.MULTILINE):
+            Path(segment).unlink(missing_ok=True)
+        _take_own_cores(self.rank, self.size)
+
+    def bind_allreduce(self, values: Values) -> Callable[[], object]:
+        from mpi4py import MPI
+
+        world: Any = MPI.COMM_WORLD
+        return lambda: world.Allreduce(MPI.IN_PLACE, values)
+
+
+class Copy(Backend):
+    """Every rank copies its buffer once: the cost of merely moving that much memory."""
+
+    exchanges = False
+
+    def __init__(self, folder: Path) -> None:
+        self.rank, self.size = _placement()
+        _take_own_cores(self.rank, self.size)
+
+    def bind_allreduce(self, values: Values) -> Callable[[], object]:
+        return partial(values.copy().data.__setitem__, slice(None), values.data)
+
+
+class Control(Backend):
+    """Trains with no exchange, and so shows the error of the method itself."""
+
+    exchanges = False
+
+    def __init__(self, folder: Path) -> None:
+        self.rank, self.size = _placement()
+
+    def distribute(self, model: "Module", optimizer: "Optimizer") -> tuple["Module", "Optimizer"]:
+        return model, optimizer
+
+
+BACKENDS: dict[str, Callable[[Path], Backend]] = {
+    "halay.torch": HalayTorch,
+    "halay.numpy": HalayNumpy,
+    "gloo": Gloo,
+    "mpi": Mpi,
+    "copy": Copy,
+    "control": Control,
+}
+
+
+def _placement() -> tuple[int, int]:
+    placement = read_settings().placement
+    return placement.rank, placement.size
+
+
+def _take_own_cores(rank: int, size: int) -> None:
+    """Ranks that spin lose a whole time slice whenever two of them land on one core."""
+    cores = sorted(os.sched_getaffinity(0))
+    if size <= len(cores):
+        os.sched_setaffinity(0, cores[rank::size])

@@ -1,0 +1,83 @@
+"""The results as text, whose tables are also Markdown, and as JSON."""
+
+import dataclasses
+import json
+from collections.abc import Iterable, Iterator, Sequence
+
+from halay._bench.contestants import Role
+from halay._bench.figures import Figure
+from halay._bench.run import Results
+from halay._bench.sizes import format_size
+
+_Cell = tuple[str, str, str]  # row, column, text
+
+
+def as_json(results: Results) -> str:
+    return json.dumps(dataclasses.asdict(results), indent=2) + "\n"
+
+
+def as_text(results: Results) -> str:
+    plan, machine = results.plan, results.machine
+    versions = [
+        f"{each.name} ({each.version})" if each.version not in each.name else each.name
+        for each in results.contestants
+        if each.role is not Role.REFERENCE
+    ]
+    paragraphs = [
+        f"{plan.ranks} ranks on {machine.cores} cores of {machine.processor}, {machine.system}, "
+        f"Python {machine.python}. Medians of {plan.repeats} repeats.\n{', '.join(versions)}".rstrip(),
+        *_allreduce_paragraphs(results),
+        *_training_paragraphs(results),
+        "\n".join(f"Not measured: {absence.key}: {absence.reason}" for absence in results.absent),
+        "\n".join(f"Failed: {name}: {reason}" for name, reason in results.failures.items()),
+    ]
+    return "\n\n".join(filter(None, paragraphs))
+
+
+def _allreduce_paragraphs(results: Results) -> Iterator[str]:
+    rows = results.allreduce
+    if not rows:
+        return
+    yield 'Allreduce, in-place float32 sum, in microseconds. In "copy" every rank copies that much at once.'
+    yield _table((row.contestant, format_size(row.size), _number(row.seconds.median * 1e6)) for row in rows)
+    if ratios := results.allreduce_ratios:
+        yield f"Each one's time divided by that of {ratios[0].compared_with}, which is the faster above 1."
+        yield _table((row.contestant, format_size(row.size), _number(row.ratio.median)) for row in ratios)
+
+
+def _training_paragraphs(results: Results) -> Iterator[str]:
+    rows = results.training
+    if not rows:
+        return
+    yield (
+        "Training efficiency: the step time without communication divided by that with it, and its range.\n"
+        'Gloo runs DistributedDataParallel. "control" exchanges nothing, so its distance from 1 is noise.'
+    )
+    cells = [(row.contestant, row.model, _with_range(row.efficiency)) for row in rows]
+    for model in dict.fromkeys(row.model for row in rows):
+        alone = Figure.of([row.seconds_alone.median for row in rows if row.model == model])
+        cells.append(("step alone", model, f"{_number(alone.median * 1e3)} ms"))
+    yield _table(cells)
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"
+
+
+def _with_range(figure: Figure) -> str:
+    return f"{figure.median:.2f} ({min(figure.repeats):.2f}-{max(figure.repeats):.2f})"
+
+
+def _table(cells: Iterable[_Cell]) -> str:
+    texts = {(row, column): text for row, column, text in cells}
+    rows = list(dict.fromkeys(row for row, _ in texts))
+    columns = list(dict.fromkeys(column for _, column in texts))
+    grid = [["", *columns], *([row, *(texts[row, column] for column in columns)] for row in rows)]
+    widths = [max(len(line[index]) for line in grid) for index in range(len(columns) + 1)]
+
+    def render(line: Sequence[str]) -> str:
+        figures = (text.rjust(width) for text, width in zip(line[1:], widths[1:], strict=True))
+        return f"| {' | '.join([line[0].ljust(widths[0]), *figures])} |"
+
+    rule = render(["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])])
+    return "\n".join([render(grid[0]), rule, *map(render, grid[1:])])

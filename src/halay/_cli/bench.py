@@ -1,0 +1,143 @@
+"""`halay bench`: its options, its output and its exit code."""
+
+import argparse
+import contextlib
+import math
+import os
+import signal
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from types import FrameType
+
+from halay._bench.contestants import PARTS, PEERS
+from halay._bench.report import as_json, as_text
+from halay._bench.run import Plan, memory_installed, memory_needed, run
+from halay._bench.sizes import format_size, parse_size
+from halay._bench.training import MODELS
+from halay._errors import notice
+
+_ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+def main(arguments: list[str]) -> int:
+    parser = _parser()
+    options = parser.parse_args(arguments)
+    plan = Plan(
+        ranks=options.ranks,
+        parts=options.parts,
+        peers=list(PEERS) if options.peers is None else [peer for peer in options.peers if peer != "none"],
+        sizes=options.sizes,
+        models=options.models,
+        repeats=options.repeats,
+        turn_seconds=options.turn_seconds,
+        timeout=options.timeout,
+    )
+    if memory_needed(plan) > memory_installed():
+        parser.error(
+            f"{format_size(max(plan.sizes))} on {plan.ranks} ranks needs more memory than this machine has. "
+            "Choose smaller --sizes"
+        )
+    with _signals_unwind():
+        results = run(plan)
+    print(as_text(results))
+    if options.json:
+        try:
+            options.json.write_text(as_json(results))
+        except OSError as error:
+            notice(f"can't write {options.json}: {error.strerror}. Give --json another path.")
+            return 1
+    named_but_absent = {absence.key for absence in results.absent} & set(options.peers or ())
+    return int(bool(results.failures or named_but_absent or not results.contestants))
+
+
+@contextlib.contextmanager
+def _signals_unwind() -> Iterator[None]:
+    """Turns the first signal into an exit that cleans up, and keeps a second from cutting that short."""
+
+    def leave(number: int, frame: FrameType | None) -> None:
+        for each in previous:
+            signal.signal(each, signal.SIG_IGN)
+        raise SystemExit(128 + number)
+
+    previous = {each: signal.getsignal(each) for each in _ENDING_SIGNALS}
+    for each, handler in previous.items():
+        if handler != signal.SIG_IGN:  # as under nohup
+            signal.signal(each, leave)
+    try:
+        yield
+    finally:
+        for each, handler in previous.items():
+            signal.signal(each, handler)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="halay bench",
+        description="Measure Halay beside Gloo, MPICH and Open MPI on this machine. Lists take commas.",
+    )
+
+    def add(flag: str, metavar: str, parse: Callable[[str], object], default: str | None, text: str) -> None:
+        text += " (default: %(default)s)" if default else ""
+        parser.add_argument(flag, metavar=metavar, type=parse, default=default, help=text)
+
+    parser.add_argument(
+        "-np",
+        "--num-proc",
+        dest="ranks",
+        metavar="N",
+        type=_at_least(2),
+        default=2,
+        help="ranks (default: 2)",
+    )
+    add("--parts", "LIST", _some_of(PARTS), ",".join(PARTS), "what to measure")
+    add(
+        "--peers", "LIST", _some_of((*PEERS, "none")), None, f"{','.join(PEERS)} or none (default: all found)"
+    )
+    add("--sizes", "LIST", _sizes, "4,4KiB,64KiB,1MiB,16MiB,128MiB", "bytes in an allreduce")
+    add("--models", "LIST", _some_of(MODELS), ",".join(MODELS), "models to train")
+    add("--repeats", "N", _at_least(1), "7", "turns that each contestant gets at each size and model")
+    add("--turn-seconds", "SECONDS", _seconds, "0.2", "about how long a turn's timed part lasts")
+    add("--timeout", "SECONDS", _seconds, "120", "how long a contestant may take to start, or for a turn")
+    add("--json", "FILE", _writable, None, "also write the results, with every repeat, to this file")
+    return parser
+
+
+def _some_of(choices: Sequence[str]) -> Callable[[str], list[str]]:
+    def parse(text: str) -> list[str]:
+        chosen = list(dict.fromkeys(word.strip().lower() for word in text.split(",")))
+        if unknown := [word for word in chosen if word not in choices]:
+            raise argparse.ArgumentTypeError(f"{unknown[0]!r} is not one of {', '.join(choices)}")
+        return chosen
+
+    return parse
+
+
+def _at_least(least: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not text.isdecimal() or int(text) < least:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of {least} or more")
+        return int(text)
+
+    return parse
+
+
+def _sizes(text: str) -> list[int]:
+    try:
+        return sorted({parse_size(word) for word in text.split(",")})
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")
+
+
+def _writable(text: str) -> Path:
+    """Checked before the run, so that minutes of measurements aren't lost to a typing mistake."""
+    path = Path(text).expanduser()
+    if os.path.isdir(path) or not os.access(path if os.path.exists(path) else path.parent, os.W_OK):
+        raise argparse.ArgumentTypeError(f"can't write {path}. Name a file in a folder that exists")
+    return path

@@ -1,0 +1,137 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from tests.bench.conftest import lacking
+from tests.bench.fake_mpi import HYDRA, install_fake_mpi
+
+BENCH = [sys.executable, "-m", "halay", "bench"]
+WITHOUT_TORCH = "import sys; sys.modules['torch'] = None\n"
+
+
+def bench(folder, arguments, prefix=(), environment=None):
+    output = folder / "results.json"
+    finished = subprocess.run(
+        [*prefix, *BENCH, "--repeats=2", "--turn-seconds=0.005", f"--json={output}", *arguments.split()],
+        env={**os.environ, **(environment or {})},
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert output.exists(), finished.stderr
+    return finished, json.loads(output.read_text())
+
+
+def at_start_up(folder, code):
+    """An environment in which every Python process runs `code` first."""
+    (folder / "sitecustomize.py").write_text(code)
+    return {"PYTHONPATH": os.pathsep.join([str(folder), *sys.path])}
+
+
+def names(rows):
+    return {row["contestant"] for row in rows}
+
+
+def test_measures_allreduce_and_training_beside_gloo(tmp_path):
+    finished, results = bench(tmp_path, "--peers=gloo --sizes=4,1MiB --models=conv,deep")
+    assert finished.returncode == 0, finished.stdout
+    assert [
+        (row["size"], row["contestant"], len(row["seconds"]["repeats"])) for row in results["allreduce"]
+    ] == [(size, name, 2) for size in (4, 1 << 20) for name in ("halay.torch", "halay.numpy", "Gloo", "copy")]
+    assert {row["compared_with"] for row in results["allreduce_ratios"]} == {"halay.torch"}
+    assert [(row["model"], row["contestant"]) for row in results["training"]] == [
+        (model, name) for model in ("conv", "deep") for name in ("halay.torch", "Gloo", "control")
+    ]
+    gloo_lines = [line for line in finished.stdout.splitlines() if line.startswith("| Gloo")]
+    assert len(gloo_lines) == 3
+    assert f"{results['training'][1]['efficiency']['median']:.2f}" in gloo_lines[2]
+    assert "[4/4] training the deep model" in finished.stderr
+
+
+@pytest.mark.parametrize(
+    ("ranks", "peers", "families"),
+    [(2, "mpich,openmpi", {"MPICH", "Open MPI"}), (4, "openmpi", {"Open MPI"})],
+)
+def test_measures_beside_mpi(tmp_path, isolated, ranks, peers, families):
+    arguments = f"-np {ranks} --parts=allreduce --peers={peers} --sizes=4,64KiB"
+    finished, results = bench(tmp_path, arguments, isolated, at_start_up(tmp_path, WITHOUT_TORCH))
+    for absence in results["absent"]:
+        if absence["key"] in peers.split(","):
+            lacking(absence["reason"])
+    assert finished.returncode == 0, finished.stdout
+    assert {name.rpartition(" ")[0] for name in names(results["allreduce"])} >= families
+
+
+def test_names_a_peer_that_fails_and_goes_on(tmp_path, isolated):
+    pytest.importorskip("mpi4py")
+    folder = install_fake_mpi(tmp_path / "mpi", HYDRA.format("0.1"), "libmpi.so.12")
+    environment = at_start_up(tmp_path, WITHOUT_TORCH) | {"PATH": f"{folder}:{os.environ['PATH']}"}
+    finished, results = bench(tmp_path, "--parts=allreduce --peers=mpich --sizes=4", isolated, environment)
+    assert finished.returncode == 1
+    assert "Failed: MPICH 0.1: its launcher exited with code 3\n    no fabric" in finished.stdout
+    assert "halay.numpy" in names(results["allreduce"])
+
+
+def test_names_the_peers_that_it_lacks(tmp_path):
+    environment = at_start_up(tmp_path, f"{WITHOUT_TORCH}sys.modules['mpi4py'] = None")
+    finished, results = bench(tmp_path, "--sizes=4", environment=environment)
+    assert finished.returncode == 0
+    assert "Not measured: gloo: PyTorch is not installed" in finished.stdout
+    assert "Not measured: openmpi: mpi4py is not installed" in finished.stdout
+    assert names(results["allreduce"]) == {"halay.numpy", "copy"}
+    assert bench(tmp_path, "--sizes=4 --peers=gloo", environment=environment)[0].returncode == 1
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [("None", "wrong result"), ("1 / 0", "ZeroDivisionError"), ("time.sleep(600)", "no answer in 5 s")],
+)
+def test_a_contestant_that_goes_wrong_gets_no_figure_at_any_size(tmp_path, fault, cause):
+    sabotage = (
+        "import time, halay.numpy as hvd\n"
+        "real = hvd.allreduce_\n"
+        f"hvd.allreduce_ = lambda values, op: real(values, op=op) if len(values) == 1 else {fault}\n"
+    )
+    timeout = 5 if "sleep" in fault else 120
+    environment = at_start_up(tmp_path, WITHOUT_TORCH + sabotage)
+    finished, results = bench(tmp_path, f"--peers=none --sizes=4,8 --timeout={timeout}", (), environment)
+    assert finished.returncode == 1
+    assert cause in results["failures"]["halay.numpy"]
+    assert names(results["allreduce"]) == {"copy"}
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda s: s.name)
+def test_nothing_outlives_an_interrupted_run(tmp_path, isolated, ending):
+    scratch = tmp_path / "scratch"
+    scratch.mkdir()
+    with subprocess.Popen(
+        [*isolated, *BENCH, "--sizes=4", "--turn-seconds=600"],
+        env={**os.environ, **at_start_up(tmp_path, WITHOUT_TORCH), "TMPDIR": str(scratch)},
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as command:
+        assert any("allreduce of 4 B" in line for line in command.stderr)
+        descendants = psutil.Process(command.pid).children(recursive=True)
+        command.send_signal(ending)
+        assert "Traceback" not in command.stderr.read()
+    assert len(descendants) >= 6
+    deadline = time.monotonic() + 30
+    while survivors := list(filter(is_alive, descendants)):
+        assert time.monotonic() < deadline, survivors
+        time.sleep(0.05)
+    assert list(scratch.iterdir()) == []
+    assert command.returncode == (-ending if ending == signal.SIGKILL else 128 + ending)
+
+
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
