@@ -26,6 +26,7 @@ def main(place: Path | None, epochs: int, batch_size: int) -> None:
     fetch = _normalising_fetch(data.train)
     torch.manual_seed(0)
     model = _conv_net(data.train.images.shape[1], data.train.images.shape[2], data.classes)
+    model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]  # twice as fast on a CPU
     seconds = _train(model, data, fetch, epochs, batch_size)
     correct, counted = _test(model, data.test, fetch, batch_size)
     _report(f"Test accuracy: {correct / counted:.2%} ({correct:,} of {counted:,})")
