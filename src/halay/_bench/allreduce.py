@@ -26,9 +26,7 @@ class AllreduceRatio:
 def compare_with_first(results: Sequence[AllreduceResult]) -> list[AllreduceRatio]:
     first = {row.size: row for row in results if row.contestant == results[0].contestant}
     return [
-        AllreduceRatio(
-            row.contestant, row.size, base.contestant, ratio(row.seconds.repeats, base.seconds.repeats)
-        )
+        AllreduceRatio(row.contestant, row.size, base.contestant, ratio(row.seconds.repeats, base.seconds.repeats))
         for row in results
         if row is not (base := first[row.size])
     ]
@@ -52,9 +50,7 @@ def measure_allreduce(
         latest = contest.take_turns(rotated(names, repeat), turn)
         history.append(latest)
     return [
-        AllreduceResult(name, size, Figure.of([times[name] for times in history]))
-        for name in names
-        if name in latest
+        AllreduceResult(name, size, Figure.of([times[name] for times in history])) for name in names if name in latest
     ]
 
 

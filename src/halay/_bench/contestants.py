@@ -40,9 +40,7 @@ class Absence:
     reason: str
 
 
-def line_up(
-    ranks: int, parts: Collection[str], peers: Collection[str]
-) -> tuple[list[Contestant], list[Absence]]:
+def line_up(ranks: int, parts: Collection[str], peers: Collection[str]) -> tuple[list[Contestant], list[Absence]]:
     """The contestants that this machine can run, Halay's first, and those that it can't."""
     launcher = (sys.executable, "-m", "halay", "run", "-np", str(ranks))
     allreduce, training = (tuple({part} & set(parts)) for part in PARTS)

@@ -111,9 +111,7 @@ def settings(installation: Installation, ranks: int, crowded: bool) -> tuple[tup
 
 def _ask_version(launcher: Path) -> str:
     try:
-        answer = subprocess.run(
-            [launcher, "--version"], stdin=subprocess.DEVNULL, capture_output=True, timeout=10
-        )
+        answer = subprocess.run([launcher, "--version"], stdin=subprocess.DEVNULL, capture_output=True, timeout=10)
     except (OSError, subprocess.TimeoutExpired):
         return ""
     return (answer.stdout + answer.stderr).decode(errors="replace")

@@ -42,9 +42,7 @@ def measure_training(
     results = []
     for name in contest.take_turns(names, lambda _, job: job.ask("check_training")):
         alone, together = zip(*(times[name] for times in history), strict=True)
-        results.append(
-            TrainingResult(name, model, Figure.of(alone), Figure.of(together), ratio(alone, together))
-        )
+        results.append(TrainingResult(name, model, Figure.of(alone), Figure.of(together), ratio(alone, together)))
     return results
 
 

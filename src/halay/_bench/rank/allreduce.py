@@ -19,10 +19,19 @@ def time_allreduce(backend: Backend, lockstep: Lockstep, size: int, calls: int, 
     values = _aligned_values(size)
     values.fill(0)  # maps every page; and any other value, summed in place again and again, would overflow
     call = backend.bind_allreduce(values)
+
+    def time_batch() -> float:
+        started = time.perf_counter()
+        for _ in range(calls):
+            call()
+        if not backend.exchanges:
+            lockstep.wait()  # or ranks that share a core would each time their own slice of it
+        return (time.perf_counter() - started) / calls
+
     lockstep.wait()
-    _time_batch(call, calls)
+    time_batch()
     lockstep.wait()
-    seconds = [_time_batch(call, calls) for _ in range(batches)]
+    seconds = [time_batch() for _ in range(batches)]
     if backend.exchanges:
         check_sum(call, values, backend.rank, backend.size)
     return seconds
@@ -39,16 +48,8 @@ def check_sum(call: Callable[[], object], values: Values, rank: int, size: int) 
     for start, piece in pieces.items():
         if len(wrong := np.flatnonzero(piece != expected[: len(piece)])):
             raise WrongResult(
-                f"element {start + wrong[0]} of a sum of {len(values)} is {piece[wrong[0]]}, "
-                f"not {expected[wrong[0]]}"
+                f"element {start + wrong[0]} of a sum of {len(values)} is {piece[wrong[0]]}, not {expected[wrong[0]]}"
             )
-
-
-def _time_batch(call: Callable[[], object], calls: int) -> float:
-    started = time.perf_counter()
-    for _ in range(calls):
-        call()
-    return (time.perf_counter() - started) / calls
 
 
 def _aligned_values(size: int) -> Values:

@@ -77,9 +77,7 @@ class Gloo(Backend):
         import torch.distributed as dist
 
         self.rank, self.size = _placement()
-        dist.init_process_group(
-            "gloo", init_method=f"file://{folder}/store", rank=self.rank, world_size=self.size
-        )
+        dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=self.rank, world_size=self.size)
 
     def bind_allreduce(self, values: Values) -> Callable[[], object]:
         import torch

@@ -25,9 +25,7 @@ def _conv() -> nn.Module:
 
 def _wide() -> nn.Module:
     """5.8 million weights in six tensors: a test of bandwidth."""
-    return nn.Sequential(
-        nn.Linear(784, 2048), nn.ReLU(), nn.Linear(2048, 2048), nn.ReLU(), nn.Linear(2048, CLASSES)
-    )
+    return nn.Sequential(nn.Linear(784, 2048), nn.ReLU(), nn.Linear(2048, 2048), nn.ReLU(), nn.Linear(2048, CLASSES))
 
 
 def _deep() -> nn.Module:
