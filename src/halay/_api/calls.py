@@ -75,7 +75,7 @@ def broadcast(
             targets = operands.allocate(shape for _, shape in operands.forms)
     request = Request(signature, name, operands.sources, targets, owner=operands)
     if in_place and is_root:
-        return Call(engine, request, lambda _: operands.given, operands.hold)
+        return Call(engine, request, lambda: operands.given, operands.hold)
     return _call(engine, request, operands, in_place)
 
 
@@ -113,7 +113,7 @@ def allgather(
 
     payload = pack_counts([shape[0] for _, shape in operands.forms])
     request = Request(signature, name, payload=payload, prepare=prepare)
-    return Call(engine, request, lambda _: (operands.results(), rows), operands.hold)
+    return Call(engine, request, lambda: (operands.results(), rows), operands.hold)
 
 
 def alltoall(
@@ -132,10 +132,10 @@ def alltoall(
         return operands.sources, operands.allocate([(sum(received), *shape[1:])])
 
     request = Request(signature, name, payload=payload, prepare=prepare)
-    return Call(engine, request, lambda _: (operands.results()[0], received), operands.hold)
+    return Call(engine, request, lambda: (operands.results()[0], received), operands.hold)
 
 
 def _call(engine: Engine, request: Request, operands: Operands[T], in_place: bool = False) -> Call[list[T]]:
     request.owner = operands
     results = operands.results_in_place if in_place else operands.results
-    return Call(engine, request, lambda _: results(), operands.hold)
+    return Call(engine, request, results, operands.hold)

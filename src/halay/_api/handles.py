@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from halay._engine.engine import Engine
-from halay._request import Payloads, Request
+from halay._request import Kind, Request
 
 R = TypeVar("R")
 S = TypeVar("S")
@@ -13,19 +13,22 @@ S = TypeVar("S")
 class Call(Generic[R]):
     __slots__ = ("engine", "finish", "hold", "request")
 
-    def __init__(
-        self, engine: Engine, request: Request, finish: Callable[[Payloads], R], hold: Callable[[], object]
-    ) -> None:
+    def __init__(self, engine: Engine, request: Request, finish: Callable[[], R], hold: Callable[[], object]) -> None:
         self.engine = engine
         self.request = request
         self.finish = finish
         self.hold = hold
 
     def then(self, transform: Callable[[R], S]) -> "Call[S]":
-        return Call(self.engine, self.request, lambda payloads: transform(self.finish(payloads)), self.hold)
+        return Call(self.engine, self.request, lambda: transform(self.finish()), self.hold)
 
     def run(self) -> R:
-        return self.finish(self.engine.run(self.request) or ())
+        request = self.request
+        if request.signature.kind is Kind.ALLREDUCE:
+            self.engine.allreduce(request.signature, request.name, request.sources, request.targets, request.owner)
+        else:
+            self.engine.run(request)
+        return self.finish()
 
     def start(self) -> "Handle[R]":
         self.request.owner = self.hold()
@@ -40,13 +43,13 @@ class Handle(Generic[R]):
 
     def __init__(self, call: Call[R]) -> None:
         self._engine = call.engine
-        self._finish: Callable[[Payloads], R] | None = call.finish
+        self._finish: Callable[[], R] | None = call.finish
         self._operation = call.engine.submit(call.request)
 
     def __call__(self) -> R:
-        payloads = self._engine.wait(self._operation)
+        self._engine.wait(self._operation)
         if self._finish is not None:
-            self._result = self._finish(payloads or ())
+            self._result = self._finish()
             self._finish = None
         return self._result
 

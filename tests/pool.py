@@ -1,0 +1,88 @@
+"""A job of real ranks that runs one test function after another."""
+
+import contextlib
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from multiprocessing import connection
+from pathlib import Path
+
+import cloudpickle
+import pytest
+
+import halay.numpy as hvd
+
+ROOT = Path(__file__).parent.parent
+
+
+class Pool:
+    def __init__(self, size):
+        self._folder = tempfile.TemporaryDirectory(prefix="halay-pool-")
+        address = f"{self._folder.name}/socket"
+        self._log = Path(self._folder.name, "log")
+        self._read_up_to = 0
+        with connection.Listener(address, backlog=size) as listener, self._log.open("wb") as log:
+            command = [sys.executable, "-m", "halay", "run", "-np", str(size), sys.executable, "-m", __name__, address]
+            self._launcher = subprocess.Popen(command, cwd=ROOT, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+            listener._listener._socket.settimeout(60)
+            links = [listener.accept() for _ in range(size)]
+        self._ranks = {link: link.recv() for link in links}
+
+    def run(self, function, arguments, seconds):
+        """Call the function on every rank. Returns the failures, the earliest first."""
+        task = cloudpickle.dumps((function, arguments))
+        for link in self._ranks:
+            link.send_bytes(task)
+        waiting, failures = set(self._ranks), []
+        deadline = time.monotonic() + seconds
+        while waiting and (ready := connection.wait(waiting, max(0, deadline - time.monotonic()))):
+            for link in ready:
+                waiting.remove(link)
+                try:
+                    failure = link.recv()
+                except EOFError:
+                    failure = (time.monotonic(), "The process ended.")
+                if failure:
+                    failures.append((failure[0], f"--- rank {self._ranks[link]} ---\n{failure[1]}"))
+                    deadline = min(deadline, time.monotonic() + 5)
+        late = [f"--- rank {self._ranks[link]} did not finish in time ---" for link in waiting]
+        return [text for _, text in sorted(failures)] + late
+
+    def new_output(self):
+        output = self._log.read_bytes()
+        new, self._read_up_to = output[self._read_up_to :], len(output)
+        return new.decode(errors="replace")
+
+    def close(self, is_stuck=False):
+        for link in self._ranks:
+            link.close()
+        if is_stuck:
+            self._launcher.terminate()
+        self._launcher.wait(30)
+        self._folder.cleanup()
+
+
+def serve(address):
+    pytest.Config.fromdictargs(
+        {}, ["--noconftest", "-p", "no:hypothesispytest"]
+    )  # Makes failed asserts show their values.
+    with connection.Client(address) as link, contextlib.suppress(EOFError):
+        link.send(int(os.environ["HOROVOD_RANK"]))
+        while task := link.recv_bytes():
+            failure = None
+            try:
+                function, arguments = pickle.loads(task)
+                hvd.init()
+                function(**arguments)
+            except BaseException:
+                failure = (time.monotonic(), traceback.format_exc())
+            hvd.shutdown()
+            link.send(failure)
+
+
+if __name__ == "__main__":
+    serve(sys.argv[1])
