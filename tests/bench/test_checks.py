@@ -39,7 +39,5 @@ def test_an_optimizer_that_skips_the_exchange_is_caught(tmp_path):
 
 
 def test_the_models_are_those_that_the_docs_describe():
-    weights = {
-        name: sum(each.numel() for each in build().parameters()) for name, (build, _) in MODELS.items()
-    }
+    weights = {name: sum(each.numel() for each in build().parameters()) for name, (build, _) in MODELS.items()}
     assert weights == {"conv": 21_840, "wide": 5_824_522, "deep": 839_690}

@@ -41,9 +41,9 @@ def names(rows):
 def test_measures_allreduce_and_training_beside_gloo(tmp_path):
     finished, results = bench(tmp_path, "--peers=gloo --sizes=4,1MiB --models=conv,deep")
     assert finished.returncode == 0, finished.stdout
-    assert [
-        (row["size"], row["contestant"], len(row["seconds"]["repeats"])) for row in results["allreduce"]
-    ] == [(size, name, 2) for size in (4, 1 << 20) for name in ("halay.torch", "halay.numpy", "Gloo", "copy")]
+    assert [(row["size"], row["contestant"], len(row["seconds"]["repeats"])) for row in results["allreduce"]] == [
+        (size, name, 2) for size in (4, 1 << 20) for name in ("halay.torch", "halay.numpy", "Gloo", "copy")
+    ]
     assert {row["compared_with"] for row in results["allreduce_ratios"]} == {"halay.torch"}
     assert [(row["model"], row["contestant"]) for row in results["training"]] == [
         (model, name) for model in ("conv", "deep") for name in ("halay.torch", "Gloo", "control")

@@ -90,9 +90,7 @@ def _parser() -> argparse.ArgumentParser:
         help="ranks (default: 2)",
     )
     add("--parts", "LIST", _some_of(PARTS), ",".join(PARTS), "what to measure")
-    add(
-        "--peers", "LIST", _some_of((*PEERS, "none")), None, f"{','.join(PEERS)} or none (default: all found)"
-    )
+    add("--peers", "LIST", _some_of((*PEERS, "none")), None, f"{','.join(PEERS)} or none (default: all found)")
     add("--sizes", "LIST", _sizes, "4,4KiB,64KiB,1MiB,16MiB,128MiB", "bytes in an allreduce")
     add("--models", "LIST", _some_of(MODELS), ",".join(MODELS), "models to train")
     add("--repeats", "N", _at_least(1), "7", "turns that each contestant gets at each size and model")

@@ -17,9 +17,7 @@ def main(arguments: list[str]) -> int:
     options = _parser().parse_args(arguments)
     needed = {"torch": "PyTorch"} | ({} if options.data else {"sklearn": "scikit-learn"})
     if missing := [name for module, name in needed.items() if importlib.util.find_spec(module) is None]:
-        notice(
-            f'the demo needs {" and ".join(missing)}. In Halay\'s source folder, run: pip install ".[demo]"'
-        )
+        notice(f'the demo needs {" and ".join(missing)}. In Halay\'s source folder, run: pip install ".[demo]"')
         return 1
     try:
         data = load(options.data)
