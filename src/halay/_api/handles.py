@@ -5,6 +5,7 @@ from typing import Generic, TypeVar
 
 from halay._engine.engine import Engine
 from halay._request import Kind, Request
+from halay._runtime.current import refuse_if_forked
 
 R = TypeVar("R")
 S = TypeVar("S")
@@ -47,6 +48,7 @@ class Handle(Generic[R]):
         self._operation = call.engine.submit(call.request)
 
     def __call__(self) -> R:
+        refuse_if_forked()
         self._engine.wait(self._operation)
         if self._finish is not None:
             self._result = self._finish()
@@ -60,6 +62,7 @@ class Handle(Generic[R]):
 def poll(handle: Handle[R]) -> bool:
     """Whether the call has ended, so that `synchronize()` would not block."""
     _check(handle)
+    refuse_if_forked()
     if not handle._engine.poll(handle._operation):
         return False
     if handle._operation.error is None:

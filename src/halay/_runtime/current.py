@@ -16,12 +16,16 @@ def require_session() -> Session:
 
 def require_member() -> Session:
     """The session, for a call that talks to other ranks."""
+    refuse_if_forked()
+    return require_session()
+
+
+def refuse_if_forked() -> None:
     if is_forked:
         raise RuntimeError(
             "This process was forked from a rank after init(), as a data loader's workers are. It may ask for "
             "rank() and size(), but only the rank itself can take part in collectives."
         )
-    return require_session()
 
 
 def _after_fork() -> None:

@@ -1,0 +1,66 @@
+import gc
+import os
+import signal
+import threading
+
+import numpy as np
+import psutil
+import pytest
+
+import halay.numpy as hvd
+from tests.launch.jobs import wait_until
+
+
+def resources():
+    gc.collect()
+    mappings = [line for line in psutil.Process().memory_maps(grouped=False) if "memfd:halay" in line.path]
+    return len(os.listdir("/proc/self/fd")), threading.active_count(), len(mappings)
+
+
+@pytest.mark.ranks(1, 3)
+def test_shutdown_and_init_with_handles_outstanding():
+    finished = hvd.allreduce_async(np.ones(2), name="all", op=hvd.Sum)
+    unmatched = hvd.allreduce_async(np.ones(500_000), name=f"only {hvd.rank()}")
+    hvd.barrier()
+    hvd.shutdown()
+    assert not hvd.is_initialized()
+    with pytest.raises(ValueError, match="not been initialized"):
+        hvd.allreduce(np.ones(1))
+    hvd.init()
+
+    assert hvd.synchronize(finished)[0] == hvd.size()
+    if hvd.size() > 1:
+        with pytest.raises(hvd.HorovodInternalError, match=f'"only {hvd.rank()}".*shutdown'):
+            hvd.synchronize(unmatched)
+    assert hvd.allreduce(np.ones(1), name="all", op=hvd.Sum) == hvd.size()
+
+
+@pytest.mark.ranks(1, 3)
+def test_nothing_is_left_after_shutdown():
+    hvd.shutdown()
+    before = resources()
+    for _ in range(20):
+        hvd.init()
+        if hvd.size() > 1:
+            hvd.add_process_set([0, 1])
+        handle = hvd.allreduce_async(np.ones(1), name=str(hvd.rank()))
+        hvd.barrier()
+        assert resources()[2] > 0
+        hvd.shutdown()
+    assert hvd.poll(handle)
+    assert resources() == before
+
+
+@pytest.mark.ranks(3)
+def test_shutdown_from_a_signal_handler_ends_every_wait(tmp_path):
+    if hvd.rank() == 0:
+        signal.signal(signal.SIGALRM, lambda *_: hvd.shutdown())
+        signal.setitimer(signal.ITIMER_REAL, 0.3)
+    if hvd.rank() < 2:
+        with pytest.raises(hvd.HorovodInternalError, match=r"rank 0 \(.*\) called shutdown"):
+            hvd.allreduce(np.ones(1))
+        (tmp_path / "ended").touch()
+    wait_until((tmp_path / "ended").exists)
+    hvd.shutdown()
+    hvd.init()
+    assert hvd.allreduce(np.ones(1), op=hvd.Sum) == 3
