@@ -13,12 +13,8 @@
 
 #define HEADER_BYTES 4096
 /* Small slots stay in cache. They grow with the set, so that each member's lane is still worth a step. */
-#ifndef MIN_CAPACITY
 #define MIN_CAPACITY (256 * 1024)
-#endif
-#ifndef LANE_BYTES
 #define LANE_BYTES (32 * 1024)
-#endif
 #define MAX_CAPACITY (1024 * 1024)
 
 #define SPIN_NS 30000
@@ -97,11 +93,23 @@ static bool has_news(const Channel *channel) {
     return atomic_load(&channel->woken) || is_round_open(channel);
 }
 
+/* On a busy machine the scheduler may put two ranks on one core, however many there are. */
+static bool shares_core(const Channel *channel) {
+    int core = sched_getcpu();
+    for (int rank = 0; rank < channel->size; rank++) {
+        const Slot *last = channel_slot_at(channel, rank, channel->step - 1);
+        if (rank != channel->rank && atomic_load_explicit(&last->core, memory_order_relaxed) == core)
+            return true;
+    }
+    return false;
+}
+
 typedef bool (*Condition)(const Channel *);
 
 static inline bool poll_until(Channel *channel, Condition is_met, int64_t began, int64_t limit_ns) {
+    bool is_in_the_way = channel->crowded || shares_core(channel);
     for (int64_t waited = 0; waited < limit_ns; waited = now_ns() - began) {
-        if (channel->crowded || waited > SPIN_NS) {
+        if (is_in_the_way || waited > SPIN_NS) {
             sched_yield();
             if (is_met(channel))
                 return true;
@@ -184,7 +192,9 @@ Slot *channel_begin(Channel *channel) {
 
 bool channel_step(Channel *channel) {
     uint32_t step = ++channel->step;
-    atomic_store(&channel_slot_at(channel, channel->rank, step)->step, step);
+    Slot *slot = channel_slot_at(channel, channel->rank, step);
+    atomic_store_explicit(&slot->core, sched_getcpu(), memory_order_relaxed);
+    atomic_store(&slot->step, step);
     ring(&channel->shared->round_open);
     /* Only the last to arrive rings, so a step wakes each sleeper once. */
     if (is_step_complete(channel)) {

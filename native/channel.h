@@ -34,6 +34,7 @@ typedef struct {
 
 typedef struct {
     _Atomic uint32_t step;
+    _Atomic int32_t core; /* Where its owner ran then. */
     /* These three are set in the step that opens a round. */
     uint32_t has_ticket;
     uint64_t length;
@@ -79,8 +80,8 @@ static inline Slot *channel_slot_at(const Channel *channel, int rank, uint32_t s
     return (Slot *)(channel->slots + ((size_t)rank * 2 + (step & 1)) * (sizeof(Slot) + channel->capacity));
 }
 
-/* What `rank` published in the last step. */
-static inline const Slot *channel_slot(const Channel *channel, int rank) {
+/* What `rank` published in the last step. A member may write an answer over the part that only it reads. */
+static inline Slot *channel_slot(const Channel *channel, int rank) {
     return channel_slot_at(channel, rank, channel->step);
 }
 

@@ -14,13 +14,13 @@
 #define BASELINE "generic"
 #endif
 
-static KernelTable *vector_kernels = &baseline_kernels;
+static const KernelTable *vector_kernels = &baseline_kernels;
 static const char *vector_level = BASELINE;
 
 bool kernels_select(const char *name) {
     const struct {
         const char *name;
-        KernelTable *kernels;
+        const KernelTable *kernels;
         bool is_supported;
     } levels[] = {
 #ifdef __x86_64__
@@ -43,6 +43,19 @@ const char *kernels_selected(void) {
     return vector_level;
 }
 
+void kernels_copy(char *to, const char *from, size_t bytes) {
+    vector_kernels->copy(to, from, bytes);
+}
+
+void kernels_pass_on(const Reduction *job, size_t at) {
+    for (int index = 0; index < job->copy_count; index++)
+        kernels_copy(job->copies[index] + at, job->out + at, job->bytes - at);
+    if (job->relay.lane) {
+        kernels_copy(job->relay.to + at, job->relay.lane + at, job->bytes - at);
+        kernels_copy(job->relay.lane + at, job->relay.from + at, job->bytes - at);
+    }
+}
+
 /* A sum in a wider type, so that an average of large integers is right. It rounds toward zero. */
 #define DEFINE_SCALED_SUM(name, item, wide, least, most)                                                               \
     static void name(const Reduction *job) {                                                                           \
@@ -60,8 +73,6 @@ const char *kernels_selected(void) {
                 value = scaled >= (double)most ? most : scaled > (double)least ? (item)scaled : least;                 \
             }                                                                                                          \
             memcpy(job->out + at, &value, sizeof value);                                                               \
-            if (job->copy)                                                                                             \
-                memcpy(job->copy + at, &value, sizeof value);                                                          \
         }                                                                                                              \
     }
 
@@ -94,8 +105,6 @@ static const Kernel scaled_sums[TYPE_BOOL] = {
             value[0] = narrow(re * (real)job->factor);                                                                 \
             value[1] = narrow(im * (real)job->factor);                                                                 \
             memcpy(job->out + at, value, sizeof value);                                                                \
-            if (job->copy)                                                                                             \
-                memcpy(job->copy + at, value, sizeof value);                                                           \
         }                                                                                                              \
     }
 
@@ -110,18 +119,18 @@ bool kernels_support(Type type, Op op) {
 }
 
 static void reduce_integers(Type type, Op op, Reduction job) {
-    bool is_scaled = job.factor != 1 || job.divisor != 1;
-    if (!is_scaled || op != OP_SUM) {
-        Reduction unscaled = job;
-        unscaled.factor = 1;
-        (*vector_kernels)[type][op](&unscaled);
+    if (job.factor == 1 && job.divisor == 1) {
+        vector_kernels->reduce[type][op](&job);
+        return;
     }
-    if (is_scaled) {
-        const char *result = job.out;
-        if (op != OP_SUM)
-            job.in = &result, job.count = 1;
-        scaled_sums[type](&job);
+    const char *result = job.out;
+    if (op != OP_SUM) {
+        vector_kernels->reduce[type][op](
+            &(Reduction){.out = job.out, .in = job.in, .count = job.count, .bytes = job.bytes});
+        job.in = &result, job.count = 1;
     }
+    scaled_sums[type](&job);
+    kernels_pass_on(&job, 0);
 }
 
 void kernels_reduce(Type type, Op op, Reduction job) {
@@ -131,6 +140,7 @@ void kernels_reduce(Type type, Op op, Reduction job) {
         op = OP_SUM;
     if (type > TYPE_BOOL && op == OP_PRODUCT) {
         complex_products[type - TYPE_COMPLEX32](&job);
+        kernels_pass_on(&job, 0);
     } else if (type == TYPE_BOOL) {
         reduce_integers(TYPE_UINT8, op == OP_SUM || op == OP_MAX ? OP_MAX : OP_MIN, job);
     } else if (type >= TYPE_INT8 && type < TYPE_BOOL) {
@@ -138,7 +148,7 @@ void kernels_reduce(Type type, Op op, Reduction job) {
     } else {
         if ((job.divisor & (job.divisor - 1)) == 0) /* Exact, and cheaper than a division. */
             job.factor /= job.divisor, job.divisor = 1;
-        (*vector_kernels)[type > TYPE_BOOL ? complex_parts[type - TYPE_COMPLEX32] : type][op](&job);
+        vector_kernels->reduce[type > TYPE_BOOL ? complex_parts[type - TYPE_COMPLEX32] : type][op](&job);
     }
 }
 

@@ -21,7 +21,7 @@ static inline void narrow_to_halves(char *to, f32v value) {
 
 #include "kernels_vector.h"
 
-KernelTable avx512_kernels = KERNEL_TABLE;
+const KernelTable avx512_kernels = KERNEL_TABLE;
 
 #ifdef __clang__
 #pragma clang attribute pop

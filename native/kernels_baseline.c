@@ -36,4 +36,4 @@ static void narrow_to_halves(char *to, f32v value) {
 
 #include "kernels_vector.h"
 
-KernelTable baseline_kernels = KERNEL_TABLE;
+const KernelTable baseline_kernels = KERNEL_TABLE;

@@ -47,8 +47,16 @@ INLINE u32v round_to_brain(f32v value) {
 #define COMBINE_MIN(vector, a, b) SELECT(vector, (a < b) | (a != a), a, b)
 #define COMBINE_MAX(vector, a, b) SELECT(vector, (a > b) | (a != a), a, b)
 
+INLINE void relay_block(Relay relay, size_t at, size_t block) {
+#pragma GCC unroll 2
+    for (size_t part = 0; part < block; part += VECTOR_BYTES) {
+        *(u8v *)(relay.to + at + part) = *(const u8v *)(relay.lane + at + part);
+        *(u8v *)(relay.lane + at + part) = *(const u8v *)(relay.from + at + part);
+    }
+}
+
 #define DEFINE_KERNEL(name, vector, item, FORMAT, COMBINE)                                                             \
-    INLINE void name##_blocks(Reduction job, const char *const *in, int count) {                                       \
+    INLINE void name##_blocks(Reduction job, const char *const *in, int count, char *const *copies, int copy_count) {  \
         item factor = (item)job.factor, divisor = (item)job.divisor;                                                   \
         bool multiplies = job.factor != 1, divides = job.divisor != 1;                                                 \
         for (size_t at = 0; at < job.bytes; at += BLOCK_##FORMAT) {                                                    \
@@ -64,15 +72,17 @@ INLINE u32v round_to_brain(f32v value) {
             if (IS_FLOAT(item) && divides)                                                                             \
                 a /= divisor, b /= divisor;                                                                            \
             STORE_##FORMAT(vector, job.out + at, a, b);                                                                \
-            if (job.copy)                                                                                              \
-                STORE_##FORMAT(vector, job.copy + at, a, b);                                                           \
+            for (int index = 0; index < copy_count; index++)                                                           \
+                STORE_##FORMAT(vector, copies[index] + at, a, b);                                                      \
+            if (job.relay.lane)                                                                                        \
+                relay_block(job.relay, at, BLOCK_##FORMAT);                                                            \
         }                                                                                                              \
     }                                                                                                                  \
     static void name##_whole(const Reduction *job) {                                                                   \
-        if (job->count == 2) /* Keeps both pointers in registers. */                                                   \
-            name##_blocks(*job, (const char *[]){job->in[0], job->in[1]}, 2);                                          \
+        if (job->count == 2 && job->copy_count == 1) /* Keeps the pointers in registers. */                            \
+            name##_blocks(*job, (const char *[]){job->in[0], job->in[1]}, 2, (char *[]){job->copies[0]}, 1);           \
         else                                                                                                           \
-            name##_blocks(*job, job->in, job->count);                                                                  \
+            name##_blocks(*job, job->in, job->count, job->copies, job->copy_count);                                    \
     }                                                                                                                  \
     static void name(const Reduction *job) {                                                                           \
         run_in_blocks(job, name##_whole, BLOCK_##FORMAT);                                                              \
@@ -96,10 +106,25 @@ static void run_in_blocks(const Reduction *job, Kernel whole_blocks, size_t bloc
         memset(padded[index], 0, BLOCK_PLAIN);
         in[index] = memcpy(padded[index], job->in[index] + at, tail);
     }
-    whole_blocks(&(Reduction){padded[0], NULL, in, job->count, block, job->factor, job->divisor});
+    whole_blocks(&(Reduction){.out = padded[0],
+                              .in = in,
+                              .count = job->count,
+                              .bytes = block,
+                              .factor = job->factor,
+                              .divisor = job->divisor});
     memcpy(job->out + at, padded[0], tail);
-    if (job->copy)
-        memcpy(job->copy + at, padded[0], tail);
+    kernels_pass_on(job, at);
+}
+
+static void copy_vectors(char *to, const char *from, size_t bytes) {
+    size_t at = 0;
+    for (; at + BLOCK_PLAIN <= bytes; at += BLOCK_PLAIN) {
+        u8v a, b;
+        LOAD_PLAIN(u8v, from + at, a, b);
+        STORE_PLAIN(u8v, to + at, a, b);
+        __asm__ volatile("" ::: "memory"); /* Or the compiler turns the loop back into memcpy. */
+    }
+    memcpy(to + at, from + at, bytes - at);
 }
 
 #define DEFINE_FLOAT(name, vector, item, FORMAT)                                                                       \
@@ -132,10 +157,11 @@ DEFINE_INTEGERS(64)
         [OP_MAX] = ordered##_max                                                                                       \
     }
 
-#define KERNEL_TABLE                                                                                                   \
-    {                                                                                                                  \
-        [TYPE_FLOAT16] = ROW(f16, f16), [TYPE_BFLOAT16] = ROW(bf16, bf16), [TYPE_FLOAT32] = ROW(f32, f32),             \
-        [TYPE_FLOAT64] = ROW(f64, f64), [TYPE_INT8] = ROW(u8, i8), [TYPE_INT16] = ROW(u16, i16),                       \
-        [TYPE_INT32] = ROW(u32, i32), [TYPE_INT64] = ROW(u64, i64), [TYPE_UINT8] = ROW(u8, u8),                        \
-        [TYPE_UINT16] = ROW(u16, u16), [TYPE_UINT32] = ROW(u32, u32), [TYPE_UINT64] = ROW(u64, u64),                   \
-    }
+// clang-format off
+#define KERNEL_TABLE {{ \
+    [TYPE_FLOAT16] = ROW(f16, f16), [TYPE_BFLOAT16] = ROW(bf16, bf16), [TYPE_FLOAT32] = ROW(f32, f32), \
+    [TYPE_FLOAT64] = ROW(f64, f64), [TYPE_INT8] = ROW(u8, i8), [TYPE_INT16] = ROW(u16, i16), \
+    [TYPE_INT32] = ROW(u32, i32), [TYPE_INT64] = ROW(u64, i64), [TYPE_UINT8] = ROW(u8, u8), \
+    [TYPE_UINT16] = ROW(u16, u16), [TYPE_UINT32] = ROW(u32, u32), [TYPE_UINT64] = ROW(u64, u64), \
+}, copy_vectors}
+// clang-format on

@@ -1,8 +1,17 @@
 /* The collectives that compute. Contributions are always combined in rank order. */
 #include "stream.h"
 
-/* Up to this many bytes read from peers, one step in which everybody reduces everything beats two. */
-#define ONE_SHOT_BYTES (32 * 1024)
+/* Up to this many bytes read from peers, one step in which everybody reduces everything beats two. A step costs more
+ * where it takes a switch between processes. */
+#define ONE_SHOT_BYTES(crowded) ((crowded) ? 32768u : 8192u)
+
+static bool is_plain(View view) {
+    return view.base && !view.strides;
+}
+
+static bool contributes_as_is(const Tensor *tensor) {
+    return is_plain(tensor->source) && tensor->layout.prescale == 1;
+}
 
 /* Writes this member's contribution for a part of a tensor. */
 static void pack(const Tensor *tensor, size_t offset, size_t bytes, char *to) {
@@ -18,7 +27,9 @@ static void pack(const Tensor *tensor, size_t offset, size_t bytes, char *to) {
     else
         from = source.base + offset;
     if (layout.prescale != 1)
-        kernels_reduce(layout.type, OP_SUM, (Reduction){to, NULL, &from, 1, bytes, layout.prescale, 1});
+        kernels_reduce(
+            layout.type, OP_SUM,
+            (Reduction){.out = to, .in = &from, .count = 1, .bytes = bytes, .factor = layout.prescale, .divisor = 1});
 }
 
 static void pack_window(Stream stream, size_t begin, size_t width, char *to) {
@@ -27,14 +38,15 @@ static void pack_window(Stream stream, size_t begin, size_t width, char *to) {
     }
 }
 
-/* Reduces a piece, whose `position` is in the peers' slots, into the target and into `copy` if there is one.
- */
-static void reduce(Channel *channel, Piece piece, size_t target_offset, char *copy) {
+/* Reduces a piece into the target. Its `position` is in the peers' slots, where `answers` puts the result too. */
+static void reduce(Channel *channel, Piece piece, size_t target_offset, bool answers, Relay relay) {
     const Tensor *tensor = piece.tensor;
     const char *in[channel->size];
-    for (int rank = 0; rank < channel->size; rank++)
-        in[rank] = channel_slot(channel, rank)->data + piece.position;
-    if (tensor->source.base && !tensor->source.strides && tensor->layout.prescale == 1) {
+    char *theirs[channel->size];
+    for (int rank = 0, peers = 0; rank < channel->size; rank++)
+        if (rank != channel->rank)
+            in[rank] = theirs[peers++] = channel_slot(channel, rank)->data + piece.position;
+    if (contributes_as_is(tensor)) {
         in[channel->rank] = tensor->source.base + piece.offset;
     } else {
         pack(tensor, piece.offset, piece.bytes, channel->scratch);
@@ -42,12 +54,12 @@ static void reduce(Channel *channel, Piece piece, size_t target_offset, char *co
     }
 
     View target = tensor->target;
-    bool is_direct = target.base && !target.strides;
-    char *out = is_direct ? target.base + target_offset : channel->scratch;
+    char *out = is_plain(target) ? target.base + target_offset : channel->scratch;
     int divisor = tensor->layout.op == OP_AVERAGE ? channel->size : 1;
     kernels_reduce(tensor->layout.type, tensor->layout.op,
-                   (Reduction){out, copy, in, channel->size, piece.bytes, tensor->layout.postscale, divisor});
-    if (target.base && !is_direct)
+                   (Reduction){out, in, channel->size, piece.bytes, tensor->layout.postscale, divisor, theirs,
+                               answers ? channel->size - 1 : 0, relay});
+    if (target.base && target.strides)
         view_write(target, target_offset, piece.bytes, out);
 }
 
@@ -59,41 +71,61 @@ static Outcome allreduce_in_one_shot(Channel *channel, const Ticket *ticket, Str
     Outcome outcome = round_step(channel, slot, ticket);
     if (outcome == OUTCOME_DONE) {
         FOR_EACH_PIECE(piece, stream, 0, stream.bytes) {
-            reduce(channel, piece, piece.offset, NULL);
+            reduce(channel, piece, piece.offset, false, (Relay){0});
         }
     }
     return outcome;
 }
 
-/* The stream is cut into chunks, and a chunk into one lane for each member. A chunk takes two steps: the
- * members send each lane to its owner, and the owners publish the results. A slot's own lane would be empty
- * in the first and is all that the second needs, so one step does both, for neighbouring chunks. */
+/* The relay that takes the results at `done` out of a lane and puts in the inputs at `next`, if both lie in one
+ * plain tensor. */
+static Relay relay_for(Stream stream, size_t done, size_t next, size_t width, char *lane) {
+    Piece piece = stream_first_piece(stream, done, width);
+    const Tensor *tensor = piece.tensor;
+    if (!tensor || tensor->start > done || next + width > tensor->start + tensor->layout.bytes ||
+        !contributes_as_is(tensor) || !is_plain(tensor->target))
+        return (Relay){0};
+    return (Relay){lane, tensor->target.base + piece.offset, tensor->source.base + (next - tensor->start)};
+}
+
+/* The stream is cut into chunks, and a chunk into one lane for each member, which owns it. In turn t a member
+ *   - takes the results of chunk t - 2 out of its slot, and puts in its inputs for chunk t;
+ *   - reduces its own lane of chunk t - 1, and writes the result over the inputs in the peers' other slots.
+ * So a core writes only cache lines that it has just read, and each line crosses between cores once a turn.
+ * Publishing results in the owner's slot costs twice that, and up to four times as much between chiplets. */
 static Outcome allreduce_in_chunks(Channel *channel, const Ticket *ticket, Stream stream) {
     size_t size = (size_t)channel->size, me = (size_t)channel->rank;
     size_t chunks = (stream.bytes - 1) / (channel_lane(channel) * size) + 1;
-    size_t lane = ((stream.bytes - 1) / (chunks * size * CACHE_LINE) + 1) * CACHE_LINE;
+    size_t lane = ((stream.bytes - 1) / (chunks * size * CACHE_LINE) + 1) * CACHE_LINE, chunk = lane * size;
 
     for (size_t turn = 0;; turn++) {
-        for (size_t rank = 0; turn >= 2 && rank < size; rank++)
-            if (rank != me)
-                stream_unpack(stream, ((turn - 2) * size + rank) * lane, lane,
-                              channel_slot(channel, (int)rank)->data + rank * lane);
-        if (turn > chunks)
-            return OUTCOME_DONE;
-
-        Slot *slot = channel_begin(channel);
+        /* The last turn takes no step, so a peer that has finished and left must not fail it. */
+        Slot *slot =
+            turn > chunks ? channel_slot_at(channel, channel->rank, channel->step + 1) : channel_begin(channel);
         if (!slot)
             return OUTCOME_FAULT;
+        Relay relay = {0};
+        for (size_t rank = 0; rank < size; rank++) {
+            if (rank == me)
+                continue;
+            size_t next = turn * chunk + rank * lane;
+            char *data = slot->data + rank * lane;
+            /* A relay spans this member's lane of the chunk between, which is then a single piece. */
+            if (turn >= 2 && !relay.lane && (relay = relay_for(stream, next - 2 * chunk, next, lane, data)).lane)
+                continue;
+            if (turn >= 2)
+                stream_unpack(stream, next - 2 * chunk, lane, data);
+            pack_window(stream, next, lane, data);
+        }
+        if (turn > chunks)
+            return OUTCOME_DONE;
         if (turn >= 1) {
-            FOR_EACH_PIECE(piece, stream, ((turn - 1) * size + me) * lane, lane) {
+            FOR_EACH_PIECE(piece, stream, (turn - 1) * chunk + me * lane, lane) {
                 Piece in_slot = piece;
                 in_slot.position += me * lane;
-                reduce(channel, in_slot, piece.offset, slot->data + in_slot.position);
+                reduce(channel, in_slot, piece.offset, true, relay);
             }
         }
-        for (size_t rank = 0; turn < chunks && rank < size; rank++)
-            if (rank != me)
-                pack_window(stream, (turn * size + rank) * lane, lane, slot->data + rank * lane);
         Outcome outcome = round_step(channel, slot, turn == 0 ? ticket : NULL);
         if (outcome != OUTCOME_DONE)
             return outcome;
@@ -102,7 +134,8 @@ static Outcome allreduce_in_chunks(Channel *channel, const Ticket *ticket, Strea
 
 Outcome allreduce(Channel *channel, const Ticket *ticket, Tensor *tensors, size_t count) {
     Stream stream = stream_lay_out(tensors, count);
-    bool is_small = stream.bytes <= channel->capacity && stream.bytes * (size_t)(channel->size - 1) <= ONE_SHOT_BYTES;
+    bool is_small = stream.bytes <= channel->capacity &&
+                    stream.bytes * (size_t)(channel->size - 1) <= ONE_SHOT_BYTES(channel->crowded);
     uint64_t mode = float_mode_reset();
     Outcome outcome = (is_small ? allreduce_in_one_shot : allreduce_in_chunks)(channel, ticket, stream);
     float_mode_restore(mode);
@@ -126,7 +159,7 @@ static Outcome reduce_shares(Channel *channel, const Tensor *tensor, const size_
             return OUTCOME_FAULT;
         if (offset < shares[me])
             reduce(channel, (Piece){tensor, my_start + offset, me * lane, window(shares[me], offset, lane)}, offset,
-                   NULL);
+                   false, (Relay){0});
     }
     return OUTCOME_DONE;
 }

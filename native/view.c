@@ -4,6 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "kernels.h"
+
 #define INLINE static inline __attribute__((always_inline))
 
 Strides *strides_new(size_t itemsize, const Axis *axes, int count) {
@@ -83,12 +85,12 @@ void view_read(View view, size_t offset, size_t bytes, char *to) {
     if (bytes && view.strides)
         move_strided(view, offset, bytes, to, false);
     else if (bytes)
-        memcpy(to, view.base + offset, bytes);
+        kernels_copy(to, view.base + offset, bytes);
 }
 
 void view_write(View view, size_t offset, size_t bytes, const char *from) {
     if (bytes && view.strides)
         move_strided(view, offset, bytes, (char *)from, true);
     else if (bytes)
-        memcpy(view.base + offset, from, bytes);
+        kernels_copy(view.base + offset, from, bytes);
 }

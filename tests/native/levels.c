@@ -31,22 +31,25 @@ static void add_to_checksum(Type type, const char *data, size_t bytes) {
 }
 
 static void try_kernel(Type type, Op op, int count, size_t bytes, double factor) {
-    char *buffers[5];
+    char *buffers[7];
     const char *in[3];
-    for (int index = 0; index < 5; index++) {
+    for (int index = 0; index < 7; index++) {
         buffers[index] = (char *)malloc(bytes + 1) + 1;
         for (size_t at = 0; at < bytes; at++)
             buffers[index][at] = (char)(random_byte() & (type == TYPE_BOOL ? 1 : 255));
     }
     memcpy(in, buffers + 2, sizeof in);
-    kernels_reduce(type, op,
-                   (Reduction){buffers[0], buffers[1], in, count, bytes, factor, op == OP_AVERAGE ? count : 1});
-    if (memcmp(buffers[0], buffers[1], bytes))
+    Relay relay = {buffers[5], buffers[6], buffers[2]};
+    kernels_reduce(
+        type, op,
+        (Reduction){buffers[0], in, count, bytes, factor, op == OP_AVERAGE ? count : 1, buffers + 1, 1, relay});
+    if (memcmp(buffers[0], buffers[1], bytes) || memcmp(relay.lane, relay.from, bytes))
         exit(1);
     add_to_checksum(type, buffers[0], bytes);
+    add_to_checksum(TYPE_UINT8, relay.to, bytes);
     kernels_fill_identity(type, op, buffers[0], bytes);
     add_to_checksum(type, buffers[0], bytes);
-    for (int index = 0; index < 5; index++)
+    for (int index = 0; index < 7; index++)
         free(buffers[index] - 1);
 }
 

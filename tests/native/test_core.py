@@ -63,7 +63,7 @@ def test_protocol_has_no_race_and_would_show_one(tmp_path):
     result = run(link(HERE / "protocol.c"), "150")
     assert (result.returncode, result.stdout, result.stderr) == (0, "ok\n", "")
 
-    publish = "atomic_store(&channel_slot_at(channel, channel->rank, step)->step, step)"
+    publish = "atomic_store(&slot->step, step)"
     weakened = publish.replace("store", "store_explicit")[:-1] + ", memory_order_relaxed)"
     source = (NATIVE / "channel.c").read_text()
     assert publish in source
