@@ -23,8 +23,7 @@ def describe_build() -> str:
         core, detail = False, f"the native core does not load; reinstall Halay: {error}"
     sections = {
         "Frameworks": {
-            label: core and all(map(importlib.util.find_spec, modules))
-            for label, modules in _FRAMEWORKS.items()
+            label: core and all(map(importlib.util.find_spec, modules)) for label, modules in _FRAMEWORKS.items()
         },
         "Controllers": {"MPI": False, "Gloo": False, "Halay": core},
         "Tensor Operations": {

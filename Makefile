@@ -1,0 +1,41 @@
+# Every target sets up what it needs in .venv.
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+PACKAGE := pyproject.toml setup.py constraints.txt $(wildcard native/*.c native/*.h)
+
+.PHONY: demo test test-full lint clean
+
+demo: $(VENV)/has-demo
+	$(BIN)/halay demo $(ARGS)
+
+test: $(VENV)/has-all
+	$(BIN)/python -m pytest $(ARGS)
+
+test-full: $(VENV)/has-all
+	$(BIN)/python -m pytest -m '' $(ARGS)
+
+lint: $(VENV)/has-all
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+clean:
+	rm -rf $(VENV) build dist src/*.egg-info src/halay/*.so
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' \
+		|| { echo "Halay needs Python 3.11 or later. Name one: make $(MAKECMDGOALS) PYTHON=python3.12"; exit 1; }
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/has-demo: $(PACKAGE) | $(BIN)/pip
+	@echo "Installing Halay and PyTorch into $(VENV). The first time takes a few minutes."
+	$(INSTALL) '.[demo]'
+	@touch $@
+
+$(VENV)/has-all: $(PACKAGE) | $(BIN)/pip
+	@echo "Installing Halay, the frameworks and the test tools into $(VENV). The first time takes a few minutes."
+	$(INSTALL) '.[demo,bench,dev]'
+	@touch $@ $(VENV)/has-demo
