@@ -15,6 +15,7 @@ from halay.torch._broadcast_state import broadcast_optimizer_state as broadcast_
 from halay.torch._broadcast_state import broadcast_parameters as broadcast_parameters
 from halay.torch._compression import Compression as Compression
 from halay.torch._optimizer import DistributedOptimizer as DistributedOptimizer
+from halay.torch._reducer import join as join
 from halay.torch._sparse import sparse_allreduce_async as sparse_allreduce_async
 from halay.torch._sync_batch_norm import SyncBatchNorm as SyncBatchNorm
 

@@ -3,7 +3,7 @@
 import weakref
 from typing import Protocol
 
-from halay.torch._compat import after_backward, current_backward, enclosing_node, runs_eagerly
+from halay.torch._compat import after_backward, current_backward, current_node, runs_eagerly
 
 
 class Listener(Protocol):
@@ -18,7 +18,7 @@ class _Pass:
 
     @runs_eagerly
     def end(self) -> None:
-        node = enclosing_node()
+        node = current_node()
         if node is None:
             # Ranks may reach the listeners' parameters in different orders, but must reduce them in one.
             for listener in sorted(self.listeners, key=lambda listener: listener.number):

@@ -15,7 +15,8 @@ from halay._api.objects import broadcast_object
 from halay._api.signatures import describe_tensors
 from halay._request import Kind, Request, Signature
 from halay._runtime.process_sets import engine_of, global_process_set
-from halay.torch._placeholders import add_placeholder
+from halay.torch._optimizer import parameter_names
+from halay.torch._placeholders import add_placeholder, drop_before_step
 from halay.torch._tensors import adapter
 
 
@@ -24,7 +25,7 @@ def broadcast_parameters(
 ) -> None:
     """Overwrite tensors with the root's. Takes `state_dict()`, `named_parameters()` or `parameters()`."""
     with calls.Preparing(Kind.BROADCAST, "parameters", global_process_set):
-        named = list(_named_tensors(params))
+        named = sorted(_named_tensors(params), key=lambda pair: pair[0])
     names = tuple(name for name, _ in named)
     tensors = [tensor for _, tensor in named]
     calls.broadcast(adapter, tensors, True, "parameters", root_rank, global_process_set, names).run()
@@ -38,7 +39,10 @@ def broadcast_optimizer_state(optimizer: Optimizer, root_rank: int, model: torch
     """
     groups = optimizer.param_groups
     parameters = [parameter for group in groups for parameter in group["params"]]
-    _agree_on_layout(optimizer, parameters)
+    names = parameter_names(optimizer)
+    if names is not None:
+        parameters.sort(key=names.__getitem__)
+    _agree_on_layout(optimizer, parameters, () if names is None else tuple(map(names.__getitem__, parameters)))
     is_root = rank() == root_rank
     tensors: list[Tensor] = []
     outline = b""
@@ -53,10 +57,14 @@ def broadcast_optimizer_state(optimizer: Optimizer, root_rank: int, model: torch
         # Not load_state_dict: it casts the state to the parameters' dtype, and the root's would stay as it is.
         optimizer.state.clear()
         optimizer.state.update(state)
+        for parameter in parameters:
+            _lay_out_like(parameter, state.get(parameter, {}))
         for group, root_group in zip(groups, root_groups, strict=True):
-            group.update({key: value for key, value in root_group.items() if key != "params"})
+            group.update({key: value for key, value in root_group.items() if key not in ("params", "param_names")})
     if not optimizer.state:
         _add_zero_gradients(optimizer, parameters, model)
+        if names is None:
+            optimizer.register_step_pre_hook(drop_before_step)
 
 
 def _named_tensors(params: Mapping[str, Any] | Iterable[Any]) -> Iterator[tuple[str, Tensor]]:
@@ -64,8 +72,7 @@ def _named_tensors(params: Mapping[str, Any] | Iterable[Any]) -> Iterator[tuple[
         raise ValueError(
             f"broadcast_parameters takes model.state_dict() or a list of tensors, not a {type(params).__name__}."
         )
-    entries = sorted(params.items(), key=lambda item: str(item[0])) if isinstance(params, Mapping) else params
-    for index, entry in enumerate(entries):
+    for index, entry in enumerate(params.items() if isinstance(params, Mapping) else params):
         name, tensor = entry if isinstance(entry, tuple) else (index, entry)
         if not isinstance(tensor, Tensor):
             raise TypeError(
@@ -77,10 +84,11 @@ def _named_tensors(params: Mapping[str, Any] | Iterable[Any]) -> Iterator[tuple[
         yield str(name), tensor
 
 
-def _agree_on_layout(optimizer: Optimizer, parameters: list[Tensor]) -> None:
+def _agree_on_layout(optimizer: Optimizer, parameters: list[Tensor], names: tuple[str, ...]) -> None:
     specs = describe_tensors(adapter, tuple((parameter.dtype, parameter.shape) for parameter in parameters))
     sizes = [len(group["params"]) for group in optimizer.param_groups]
-    signature = Signature(Kind.AGREEMENT, specs, note=f"{type(optimizer).__name__} with groups of {sizes} parameters")
+    note = f"{type(optimizer).__name__} with groups of {sizes} parameters"
+    signature = Signature(Kind.AGREEMENT, specs, names=names, note=note)
     engine_of(global_process_set).run(Request(signature, "broadcast_optimizer_state()"))
 
 
@@ -99,9 +107,7 @@ def _dump_outline(value: object, parameters: list[Tensor], tensors: list[Tensor]
             if not isinstance(item, Tensor) or item.layout is not torch.strided:
                 return None
             tensors.append(item)
-            # Fused optimizers need their state laid out in memory as its parameter is.
-            strides = torch.empty_like(item, device="meta").stride()
-            return item.dtype, tuple(item.shape), strides, devices.get(item.device)
+            return item.dtype, tuple(item.shape), devices.get(item.device)
 
     file = io.BytesIO()
     Pickler(file).dump(value)
@@ -119,10 +125,19 @@ class _Outline(pickle.Unpickler):
     def persistent_load(self, reference: Any) -> Tensor:
         if isinstance(reference, int):
             return self._parameters[reference]
-        dtype, shape, strides, beside = reference
+        dtype, shape, beside = reference
         device = "cpu" if beside is None else self._parameters[beside].device
-        self._tensors.append(torch.empty_strided(shape, strides, dtype=dtype, device=device))
+        self._tensors.append(torch.empty(shape, dtype=dtype, device=device))
         return self._tensors[-1]
+
+
+def _lay_out_like(parameter: Tensor, state: dict[str, Any]) -> None:
+    """A fused step ignores strides, so state must lie in memory as this rank's parameter does."""
+    if parameter.is_contiguous():
+        return
+    for key, value in state.items():
+        if isinstance(value, Tensor) and value.layout is torch.strided and value.shape == parameter.shape:
+            state[key] = torch.empty_like(parameter, dtype=value.dtype, device=value.device).copy_(value)
 
 
 def _add_zero_gradients(optimizer: Optimizer, parameters: list[Tensor], model: torch.nn.Module | None) -> None:

@@ -4,21 +4,20 @@ An average of equal values is that value, so usually there is nothing to do. A s
 ranks, needs the old gradients scaled before anything is added to them.
 """
 
-import functools
 import weakref
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
-from halay.torch._compat import runs_eagerly
+from halay.torch._compat import current_node, hookable, runs_eagerly
 
 
 class Carry:
     def __init__(self) -> None:
         self.factor = 1.0
-        self.grads: list[weakref.ref[Tensor]] = []
-        # An accumulation node lives only while something holds it, and a move or a cast makes a new one.
-        self._nodes: dict[tuple[int, torch.dtype, torch.device], torch.autograd.graph.Node] = {}
+        self._grads: list[weakref.ref[Tensor]] = []
+        self._hooks: dict[int, RemovableHandle] = {}
 
     def expect(self, factor: float, parameters: list[Tensor]) -> None:
         """Scale the parameters' present gradients by `factor` if another backward() reaches any of them."""
@@ -28,24 +27,35 @@ class Carry:
             return
         for parameter in parameters:
             if parameter.grad is not None:
-                self.grads.append(weakref.ref(parameter.grad))
-            key = (id(parameter), parameter.dtype, parameter.device)
-            if parameter.requires_grad and key not in self._nodes:
-                node = self._nodes[key] = torch.autograd.graph.get_gradient_edge(parameter).node
-                # Weakly, as the collector cannot see a cycle that passes through a node.
-                node.register_prehook(functools.partial(_before_accumulation, weakref.ref(self)))
+                self._grads.append(weakref.ref(parameter.grad))
+            if id(parameter) not in self._hooks:
+                with hookable(parameter):
+                    self._hooks[id(parameter)] = parameter.register_hook(self._on_gradient)
+
+    def apply(self) -> None:
+        """Turn the reduced gradients into this rank's share of them."""
+        with torch.no_grad():
+            for grad in (held() for held in self._grads):
+                if grad is not None:
+                    grad.mul_(self.factor)
+        self.forget()
 
     def forget(self) -> None:
-        self.grads = []
+        self._grads = []
 
+    def release(self, ids: set[int]) -> None:
+        for key in ids & self._hooks.keys():
+            self._hooks.pop(key).remove()
 
-@runs_eagerly
-def _before_accumulation(reference: "weakref.ref[Carry]", incoming: object) -> None:
-    carry = reference()
-    if carry is None or not carry.grads:
-        return
-    with torch.no_grad():
-        for grad in (held() for held in carry.grads):
-            if grad is not None:
-                grad.mul_(carry.factor)
-    carry.forget()
+    @runs_eagerly
+    def _on_gradient(self, incoming: Tensor) -> None:
+        if not self._grads:
+            return
+
+        # autograd.grad() gets this far too, but only backward() goes on to run the node that accumulates.
+        @runs_eagerly
+        def before_accumulation(incoming: object) -> None:
+            hook.remove()
+            self.apply()
+
+        hook = current_node().register_prehook(before_accumulation)

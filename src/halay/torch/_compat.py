@@ -1,6 +1,7 @@
 """Every use of PyTorch's private API. tests/torch/test_compat.py pins each."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 try:
@@ -23,13 +24,35 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def enclosing_node() -> Any:
-    """From an `after_backward` callback: the node that ran this backward() inside another, or None."""
+def current_node() -> Any:
+    """The node that autograd is running. In an `after_backward` callback, None unless backward() is nested."""
     return torch._C._current_autograd_node()
 
 
-def write_count(tensor: torch.Tensor) -> int:
-    return tensor._version
+@contextlib.contextmanager
+def hookable(parameter: torch.Tensor) -> Iterator[None]:
+    """Lets a frozen or lazy parameter take gradient hooks, which work once it is thawed or has a shape."""
+    with torch._C.DisableTorchFunctionSubclass():
+        was_trainable = parameter.requires_grad
+        parameter.requires_grad = True
+        try:
+            yield
+        finally:
+            parameter.requires_grad = was_trainable
+
+
+def keep_alive(parameter: torch.Tensor, value: object) -> None:
+    """Make a `hookable` parameter hold `value`, where the collector sees it and copies and pickles don't.
+
+    A post-accumulate hook won't do: a cycle through one is never collected.
+    """
+    parameter.register_hook(id).remove()  # Only to create the dictionary.
+    vars(parameter._backward_hooks)["halay"] = value
+
+
+def is_symbolic_zero(tensor: torch.Tensor) -> bool:
+    """Autograd gives a gradient that it knows to be zero no memory."""
+    return tensor._is_zerotensor()
 
 
 def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -8,12 +8,15 @@ class _Cast:
     dtype: torch.dtype
 
     @classmethod
-    def compress(cls, tensor: Tensor) -> tuple[Tensor, torch.dtype]:
-        return tensor.to(cls.dtype) if tensor.is_floating_point() else tensor, tensor.dtype
+    def compress(cls, tensor: Tensor) -> tuple[Tensor, torch.dtype | None]:
+        # What is no tensor goes on to the collective, which refuses it on every rank.
+        if isinstance(tensor, Tensor) and tensor.is_floating_point():
+            return tensor.to(cls.dtype), tensor.dtype
+        return tensor, None
 
     @staticmethod
-    def decompress(tensor: Tensor, ctx: torch.dtype) -> Tensor:
-        return tensor.to(ctx)
+    def decompress(tensor: Tensor, ctx: torch.dtype | None) -> Tensor:
+        return tensor if ctx is None else tensor.to(ctx)
 
 
 class FP16Compressor(_Cast):

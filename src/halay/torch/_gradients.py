@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halay._api.calls import Preparing
+from halay._api import calls
 from halay._api.compression import Compressor, NoneCompressor
 from halay._api.operands import Operands
 from halay._api.signatures import Form, for_reduction
@@ -25,7 +25,8 @@ _ABSENT = 0
 _DENSE = 1
 
 
-@dataclass(frozen=True)
+# Hashed by identity, as a compressor may be unhashable.
+@dataclass(frozen=True, eq=False)
 class Reduction:
     op: int
     predivide: float
@@ -42,7 +43,7 @@ def reduce_gradients(
 
     A gradient that only some ranks have counts as zero on the others. One that no rank has stays None.
     """
-    with Preparing(Kind.ALLREDUCE, label, reduction.process_set) as engine:
+    with calls.Preparing(Kind.ALLREDUCE, label, reduction.process_set) as engine:
         exchange = _Exchange(parameters, reduction)
         scales = (1 / reduction.predivide, reduction.predivide)
         signature = for_reduction(adapter, False, reduction.op, *scales, exchange.forms(), names, note)
@@ -61,7 +62,8 @@ class _Exchange:
 
     def __init__(self, parameters: Sequence[Tensor], reduction: Reduction) -> None:
         self._parameters = parameters
-        self._compression: Any = reduction.compression
+        self._reduction = reduction
+        self._compression = reduction.compression
         self._grads = [parameter.grad for parameter in parameters]
         self.marks = bytes(
             [
@@ -82,7 +84,7 @@ class _Exchange:
             return operands.forms
         loaded = dict(zip(indices, operands.forms, strict=True))
         return tuple(
-            loaded.get(index) or _form_sent(self._compression, _grad_dtype(parameter), parameter.shape)
+            loaded.get(index) or _form_sent(self._reduction, _grad_dtype(parameter), parameter.shape)
             for index, parameter in enumerate(self._parameters)
         )
 
@@ -111,12 +113,23 @@ class _Exchange:
                     self._parameters[index].grad = grad
 
     def _load(self, indices: list[int]) -> None:
-        dense = [self._grads[i] if self.marks[i] == _DENSE else self._densify(i) for i in indices]
+        dense: list[Any] = [self._grads[i] if self.marks[i] == _DENSE else self._densify(i) for i in indices]
+        self._separate(indices, dense)
         sent, contexts = dense, []
         if self._compression is not NoneCompressor:
             pairs = [self._compression.compress(grad) for grad in dense]
             sent, contexts = [tensor for tensor, _ in pairs], [context for _, context in pairs]
-        self._batches.append((indices, dense, Operands(adapter, sent), contexts))  # type: ignore[arg-type]
+        self._batches.append((indices, dense, Operands(adapter, sent), contexts))
+
+    def _separate(self, indices: list[int], dense: list[Tensor]) -> None:
+        """Autograd may give parameters views of one tensor, or expanded ones. Each result needs its own memory."""
+        last = 0
+        for first, position in sorted(zip(map(Tensor.data_ptr, dense), range(len(dense)), strict=True)):
+            grad = dense[position]
+            if first > last and (grad.is_contiguous() or grad.stride() == self._parameters[indices[position]].stride()):
+                last = first + grad.nbytes - 1
+            else:
+                dense[position] = torch.empty_like(self._parameters[indices[position]], dtype=grad.dtype).copy_(grad)
 
     def _densify(self, index: int) -> Tensor:
         parameter, grad = self._parameters[index], self._grads[index]
@@ -128,10 +141,10 @@ def _grad_dtype(parameter: Tensor) -> torch.dtype:
 
 
 @functools.lru_cache(1024)
-def _form_sent(compression: Any, dtype: torch.dtype, shape: torch.Size) -> Form:
-    if compression is NoneCompressor:
+def _form_sent(reduction: Reduction, dtype: torch.dtype, shape: torch.Size) -> Form:
+    if reduction.compression is NoneCompressor:
         return dtype, shape
-    sent, _ = compression.compress(torch.zeros(shape, dtype=dtype, device="cpu"))
+    sent, _ = reduction.compression.compress(torch.zeros(shape, dtype=dtype, device="cpu"))
     return sent.dtype, sent.shape
 
 
@@ -147,7 +160,13 @@ def _finish_sparse(parameters: Sequence[Tensor], marks: list[bytes], reduction: 
         else:
             waiting.append(parameter)
             tensors.append(empty_sparse(parameter, sparse_dim) if grad is None else grad)
-    if waiting:
-        results = sparse_allreduce(tensors, f"sparse {label}", reduction.op, reduction.process_set).run()
-        for parameter, result in zip(waiting, results, strict=True):
-            parameter.grad = result
+    if not waiting:
+        return
+    name, op, process_set = f"sparse {label}", reduction.op, reduction.process_set
+    if len(marks) == len(process_set.ranks):
+        results = sparse_allreduce(tensors, name, op, process_set).run()
+    else:  # A rank that has joined takes part in dense allreduces only.
+        dense = calls.allreduce(adapter, map(Tensor.to_dense, tensors), True, name, op, 1.0, 1.0, process_set).run()
+        results = [result.to_sparse(tensor.sparse_dim()) for result, tensor in zip(dense, tensors, strict=True)]
+    for parameter, result in zip(waiting, results, strict=True):
+        parameter.grad = result

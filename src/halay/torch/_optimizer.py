@@ -10,7 +10,6 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
-from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from halay._api.compression import Compressor, NoneCompressor
@@ -20,7 +19,7 @@ from halay._runtime.process_sets import ProcessSet, global_process_set
 from halay.torch._autograd import differentiable
 from halay.torch._compat import mark_as_hooked, reattach_scheduler, runs_eagerly
 from halay.torch._gradients import Reduction
-from halay.torch._optimizer_arguments import check_groups, check_names, check_passes, name_all
+from halay.torch._optimizer_arguments import check_compression, check_groups, check_names, check_passes, name_all
 from halay.torch._reducer import Reducer, owner_of
 
 _Optimizer = TypeVar("_Optimizer", bound=Optimizer)
@@ -52,6 +51,7 @@ def DistributedOptimizer(
         raise TypeError(f"Expected a torch.optim.Optimizer, got {type(optimizer).__name__}.")
     if not isinstance(process_set, ProcessSet):
         raise TypeError(f"process_set must be a ProcessSet, as add_process_set() returns, not {process_set!r}.")
+    check_compression(compression)
     check_passes(backward_passes_per_step)
     if check_op(op) is not ReduceOp.Average and gradient_predivide_factor != 1:
         raise ValueError("gradient_predivide_factor works only with op=hvd.Average.")
@@ -66,6 +66,11 @@ def DistributedOptimizer(
     _created[ranks] += process_set.included()
     reduction = Reduction(op, float(gradient_predivide_factor), compression, bool(sparse_as_dense), process_set)
     return _distribute(optimizer, names, reduction, backward_passes_per_step, _created[ranks])
+
+
+def parameter_names(optimizer: Optimizer) -> dict[Tensor, str] | None:
+    """What pairs the parameters across ranks. None for an optimizer that is not distributed."""
+    return name_all(optimizer, optimizer._parameter_names) if isinstance(optimizer, _Distributed) else None
 
 
 def _distribute(
@@ -135,18 +140,18 @@ class _Distributed(Optimizer):
                 "Halay does not reduce the gradients twice, but Horovod would.",
                 stacklevel=2,
             )
-        if closure is None and not self._skips_reduction:
-            self._reduce()
-        if closure is not None:
+        if closure is None:
+            self._prepare_gradients()
+        else:
             arguments = (functools.partial(self._evaluate, closure), *arguments)
         result = super().step(*arguments, **keywords)
-        self._was_synchronized = False
-        self._reducer.stepped()
+        self._end_step()
         return result
 
     def zero_grad(self, *arguments: Any, **keywords: Any) -> None:
         super().zero_grad(*arguments, **keywords)
-        self._was_synchronized = False
+        if self._was_synchronized:  # As in Horovod, a rank may then leave out step().
+            self._end_step()
         self._reducer.cleared()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -162,8 +167,8 @@ class _Distributed(Optimizer):
 
     def _evaluate(self, closure: Callable[[], Any]) -> Any:
         loss = closure()
-        if not self._skips_reduction:
-            self._reduce()
+        self._prepare_gradients()
+        self._end_step()  # The optimizer may call the closure again, for new gradients.
         reduction = self._reducer.reduction
         if isinstance(self, torch.optim.LBFGS) and reduction.process_set.included():
             # It decides from the loss how often to call the closure, and all ranks must decide alike.
@@ -172,37 +177,54 @@ class _Distributed(Optimizer):
         return loss
 
     @runs_eagerly
+    def _prepare_gradients(self) -> None:
+        if not self._skips_reduction:
+            self._reduce()
+            return
+        for reducer in self._reducers():
+            reducer.raise_delayed_error()
+
+    @runs_eagerly
+    def _end_step(self) -> None:
+        self._was_synchronized = False
+        for reducer in self._reducers():
+            reducer.stepped(self._reducer.number)
+
+    @runs_eagerly
     def _reduce(self) -> None:
         if self._reducer.has_lost_parameters and not all(map(owner_of, self._trainable().values())):
             self._tracked = None  # The newer optimizer has let go of them again.
         self._track_parameters()
-        self._reducer.ensure_reduced()
+        for reducer in self._reducers():
+            reducer.ensure_reduced(self._reducer.number)
+
+    def _reducers(self) -> list[Reducer]:
+        """Its own, and those of newer optimizers that have taken over parameters which it shares with them."""
         if not self._reducer.has_lost_parameters:
-            return
-        # Some parameters are shared with a newer optimizer, whose reducer has them now.
+            return [self._reducer]
         own = self._reducer.reduction
         owners = {owner: name for parameter, name in self._parameter_names.items() if (owner := owner_of(parameter))}
-        for owner in sorted(owners.keys() - {self._reducer}, key=lambda owner: owner.number):
-            if (owner.reduction.op, owner.reduction.process_set.ranks) != (own.op, own.process_set.ranks):
+        owners.pop(self._reducer, None)
+        for owner, name in owners.items():
+            is_alike = (owner.reduction.op, owner.reduction.process_set.ranks) == (own.op, own.process_set.ranks)
+            if not is_alike or own.op == ReduceOp.Product:
                 raise ValueError(
-                    f'Parameter "{owners[owner]}" is also in a newer DistributedOptimizer, with another op or '
-                    "process set. A gradient can be reduced in only one way: give both the same."
+                    f'Parameter "{name}" is also in a newer DistributedOptimizer. A gradient can be reduced in only '
+                    "one way: give both the same process set and the same op, which cannot be Product."
                 )
-            owner.ensure_reduced()
+        return [self._reducer, *sorted(owners, key=lambda owner: owner.number)]
 
     def _track_parameters(self) -> None:
         """Follow a script that changes `param_groups`."""
         ids = [id(parameter) for group in self.param_groups for parameter in group["params"]]
-        if ids == self._tracked:
-            return
-        self._parameter_names = name_all(self, self._parameter_names)
-        # A lazy module's parameters have no shape, and take no hook, until its first call.
-        self._tracked = None if any(map(is_lazy, self._parameter_names)) else ids
-        self._reducer.adopt(self._trainable())
+        if ids != self._tracked:
+            self._tracked = ids
+            self._parameter_names = name_all(self, self._parameter_names)
+            self._reducer.adopt(self._trainable())
 
     def _trainable(self) -> dict[str, Tensor]:
         return {
             name: parameter
             for parameter, name in self._parameter_names.items()
-            if not is_lazy(parameter) and (parameter.is_floating_point() or parameter.is_complex())
+            if parameter.dtype.is_floating_point or parameter.dtype.is_complex
         }

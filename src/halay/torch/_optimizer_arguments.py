@@ -19,6 +19,13 @@ def name_all(optimizer: Optimizer, known: dict[Tensor, str]) -> dict[Tensor, str
     return names
 
 
+def check_compression(compression: object) -> None:
+    if not (hasattr(compression, "compress") and hasattr(compression, "decompress")):
+        raise TypeError(
+            f"compression must have compress() and decompress(), as hvd.Compression.fp16 has, not be {compression!r}."
+        )
+
+
 def check_passes(passes: int) -> int:
     if passes <= 0:
         raise ValueError(f"backward_passes_per_step must be 1 or more, not {passes}.")

@@ -4,34 +4,49 @@ That is when backward() ends, so that clipping and GradScaler see the same gradi
 starting sooner would only take a core from backward(). Whatever is still unreduced at step() is reduced then.
 """
 
+import functools
 import operator
 import warnings
 import weakref
 from collections.abc import Mapping
 
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
 
+from halay._api import basics
 from halay._errors import HorovodInternalError
 from halay._plan.posts import Stance
 from halay._request import ReduceOp
 from halay._runtime import current
 from halay.torch._backward import listen
 from halay.torch._carry import Carry
-from halay.torch._compat import current_backward, runs_eagerly
+from halay.torch._compat import current_backward, hookable, keep_alive, runs_eagerly
 from halay.torch._gradients import Reduction, reduce_gradients
 from halay.torch._placeholders import drop_placeholders
 
-# Each parameter is reduced once, by the newest reducer that was given it. Its hook keeps that reducer alive,
+# Each parameter is reduced once, by the newest reducer that was given it. It keeps that reducer alive,
 # so what happens in backward() never depends on when a rank collects an old optimizer.
 _owners: "weakref.WeakValueDictionary[int, Reducer]" = weakref.WeakValueDictionary()
 
 _FIRST = "the first gradients of a step"
-_FURTHER = "more gradients for its last step (call backward() equally often, or set backward_passes_per_step)"
+_FURTHER = (
+    "more gradients with no step() since its last ones (call backward() and step() equally often on every rank, "
+    "or set backward_passes_per_step)"
+)
 
 
 def owner_of(parameter: Tensor) -> "Reducer | None":
     return _owners.get(id(parameter))
+
+
+@functools.wraps(basics.join)
+def join(device: int = -1) -> int:
+    last = basics.join(device)
+    # The ranks stopped at different points of their loops, and go on from the same one.
+    for reducer in set(_owners.values()):
+        reducer.realign()
+    return last
 
 
 class Reducer:
@@ -40,6 +55,8 @@ class Reducer:
         self.passes_per_step = passes_per_step
         self.number = number
         self.has_lost_parameters = False
+        self._adopted: dict[str, Tensor] = {}
+        # Those that have a shape, which a lazy module's parameters lack until its first call.
         self._parameters: list[Tensor] = []
         self._names: tuple[str, ...] = ()
         self._hooks: dict[int, RemovableHandle] = {}
@@ -48,6 +65,8 @@ class Reducer:
         # The gradients as the last reduction left them, until something makes it out of date.
         self._reduced: list[Tensor | None] | None = None
         self._has_reduced_this_step = False
+        # The number of the optimizer that has stepped with those gradients, which may be another one's.
+        self._stepped_by: int | None = None
         self._error: HorovodInternalError | None = None
         self._carry = Carry()
 
@@ -61,12 +80,8 @@ class Reducer:
                 previous.has_lost_parameters = True
         for parameter in parameters.values():
             if id(parameter) not in self._hooks:
-                self._hooks[id(parameter)] = self._hook(parameter)
-                _owners[id(parameter)] = self
-        # By name, as ranks may list them in different orders.
-        self._names = tuple(sorted(parameters))
-        self._parameters = [parameters[name] for name in self._names]
-        self._reduced = None
+                self._hook(parameter)
+        self._list(parameters)
 
     def backward_ended(self) -> None:
         self._passes += 1
@@ -78,42 +93,64 @@ class Reducer:
             except HorovodInternalError as error:
                 self._error = error  # Scripts expect it from step() or synchronize().
 
-    def ensure_reduced(self) -> None:
+    def raise_delayed_error(self) -> None:
         error, self._error = self._error, None
         if error is not None:
             raise error
+
+    def ensure_reduced(self, optimizer_number: int) -> None:
+        self.raise_delayed_error()
+        if self._stepped_by not in (None, optimizer_number):
+            self._carry.apply()  # Two optimizers step with the same gradients, which must not be summed twice.
         if self._reduced is None or self._were_gradients_replaced(self._reduced):
             self._reduce(Stance.WAITS)
 
-    def stepped(self) -> None:
+    def stepped(self, optimizer_number: int) -> None:
         self._reduced = None
+        self._stepped_by = optimizer_number
         self._has_reduced_this_step = False
 
     def cleared(self) -> None:
-        self.stepped()
+        # The step is not over: if only this rank drops it, the next reduction must not pair with the others'.
+        self._reduced = None
         self._passes = 0
         self._carry.forget()
 
-    def _hook(self, parameter: Tensor) -> RemovableHandle:
-        # A frozen parameter may be thawed later, and takes a hook only while it requires a gradient.
-        was_trainable = parameter.requires_grad
-        hook = parameter.requires_grad_().register_post_accumulate_grad_hook(self._on_gradient)
-        parameter.requires_grad_(was_trainable)
-        return hook  # type: ignore[no-any-return]
+    def realign(self) -> None:
+        self._passes = 0
+        self._has_reduced_this_step = False
+
+    def _hook(self, parameter: Tensor) -> None:
+        hook = functools.partial(Reducer._on_gradient, weakref.ref(self))
+        with hookable(parameter):
+            self._hooks[id(parameter)] = parameter.register_post_accumulate_grad_hook(hook)
+            keep_alive(parameter, self)
+        _owners[id(parameter)] = self
 
     def _release(self, ids: set[int]) -> None:
-        for key in ids & self._hooks.keys():
-            self._hooks.pop(key).remove()
-            del _owners[key]
-        kept = [index for index, parameter in enumerate(self._parameters) if id(parameter) not in ids]
-        self._names = tuple(self._names[index] for index in kept)
-        self._parameters = [self._parameters[index] for index in kept]
+        if self._reduced is not None:
+            self._carry.apply()  # They will be reduced again before the step.
         self._reduced = None
-        self._carry = Carry()
+        self._carry.release(ids)
+        for parameter in self._adopted.values():
+            if id(parameter) in ids:
+                self._hooks.pop(id(parameter)).remove()
+                del _owners[id(parameter)]
+                with hookable(parameter):
+                    keep_alive(parameter, None)
+        self._list({name: parameter for name, parameter in self._adopted.items() if id(parameter) not in ids})
 
+    def _list(self, parameters: Mapping[str, Tensor]) -> None:
+        self._adopted = dict(parameters)
+        # By name, as ranks may list them in different orders.
+        self._names = tuple(sorted(name for name, parameter in parameters.items() if not is_lazy(parameter)))
+        self._parameters = [parameters[name] for name in self._names]
+
+    @staticmethod
     @runs_eagerly
-    def _on_gradient(self, parameter: Tensor) -> None:
-        if self._last_backward != current_backward():
+    def _on_gradient(reference: "weakref.ref[Reducer]", parameter: Tensor) -> None:
+        self = reference()
+        if self is not None and self._last_backward != current_backward():
             self._last_backward = current_backward()
             self._reduced = None
             listen(self)
@@ -122,17 +159,20 @@ class Reducer:
         grads = [parameter.grad for parameter in self._parameters]
         if all(map(operator.is_, grads, reduced)):
             return False
-        if self.reduction.op == ReduceOp.Average or all(grad is None for grad in grads):
+        is_plain_average = self.reduction.op == ReduceOp.Average and self._carry.factor == 1
+        if is_plain_average or all(grad is None for grad in grads):
             return True  # Averaging again is right whether the new ones are local or not.
         if any(grad is not None and grad is not old for grad, old in zip(grads, reduced, strict=True)):
             raise RuntimeError(
-                "A .grad was replaced after backward() had summed it over the ranks, and Halay cannot tell whether "
-                "to sum it again. To edit summed gradients, call optimizer.synchronize() first and step inside "
+                "A .grad was replaced after backward() had reduced it over the ranks, and Halay cannot tell whether "
+                "to reduce it again. To edit reduced gradients, call optimizer.synchronize() first and step inside "
                 "optimizer.skip_synchronize(). To supply local ones, call optimizer.zero_grad() first."
             )
         return False
 
     def _reduce(self, stance: Stance) -> None:
+        if len(self._parameters) < len(self._adopted):
+            self._list(self._adopted)
         drop_placeholders(self._parameters)
         process_set = self.reduction.process_set
         if not self._parameters or not process_set.included() or current.require_session().placement.size == 1:
@@ -140,7 +180,11 @@ class Reducer:
             return
         label = f"gradients of optimizer {self.number}"
         note = _FURTHER if self._has_reduced_this_step else _FIRST
-        contributors = reduce_gradients(self._parameters, self._names, self.reduction, label, note, stance)
+        try:
+            contributors = reduce_gradients(self._parameters, self._names, self.reduction, label, note, stance)
+        except Exception:
+            self.realign()  # It failed on every rank.
+            raise
         if contributors is None:
             warnings.warn(
                 "The other ranks wait in another collective, so this backward() leaves its gradients unreduced "
@@ -150,6 +194,7 @@ class Reducer:
             return
         self._passes = 0
         self._reduced = [parameter.grad for parameter in self._parameters]
+        self._stepped_by = None
         self._has_reduced_this_step = True
         if self.reduction.op in (ReduceOp.Average, ReduceOp.Sum):
             divisor = len(process_set.ranks) if self.reduction.op == ReduceOp.Average else 1

@@ -7,7 +7,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from halay._api.basics import rank, size
-from halay._request import ReduceOp
+from halay._api.calls import Preparing
+from halay._request import Kind, ReduceOp
 from halay._runtime.process_sets import global_process_set
 from halay.torch._autograd import differentiable
 from halay.torch._compat import BatchNorm, runs_eagerly
@@ -37,7 +38,8 @@ class SyncBatchNorm(BatchNorm):
 
     @runs_eagerly
     def _normalise_across_ranks(self, input: Tensor) -> Tensor:
-        self._check_input_dim(input)
+        with Preparing(Kind.ALLREDUCE, None, global_process_set):
+            self._check_input_dim(input)
         with torch.no_grad():
             count, mean, variance = _joint_statistics(input)
             if self.training and self.track_running_stats:

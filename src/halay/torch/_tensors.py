@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from halay._request import Address
+from halay.torch._compat import is_symbolic_zero
 
 
 class TensorAdapter:
@@ -26,6 +27,8 @@ class TensorAdapter:
             return None
         pointer = tensor.data_ptr()
         if not pointer and tensor.numel():
+            if is_symbolic_zero(tensor):
+                return None
             raise TypeError(f"This {type(tensor).__name__} has no memory of its own. Pass a plain tensor.")
         if tensor.is_contiguous():
             return pointer
@@ -33,13 +36,16 @@ class TensorAdapter:
         return pointer, itemsize, tuple(tensor.shape), tuple([step * itemsize for step in tensor.stride()])
 
     def stage(self, tensor: Tensor) -> Tensor:
+        if tensor.is_meta:
+            raise TypeError("A tensor on the meta device has no values to send. Create it on a real device.")
         return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
 
     def unstage(self, result: Tensor, like: Tensor) -> Tensor:
         return result.to(like.device)
 
     def assign(self, tensor: Tensor, result: Tensor) -> None:
-        with torch.no_grad():
+        # A handle that was made in inference mode may be synchronized outside it.
+        with torch.inference_mode(tensor.is_inference()), torch.no_grad():
             tensor.copy_(result)
 
     def empty(self, like: Tensor, shape: Sequence[int]) -> Tensor:
