@@ -1,13 +1,10 @@
-import os
 import subprocess
 
 import pytest
 
+from tests.requirements import unavailable
+
 _NO_ROUTE_OUT = ["sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-
-
-def lacking(reason):
-    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
 @pytest.fixture(scope="session")
@@ -19,4 +16,4 @@ def isolated():
         except (OSError, subprocess.CalledProcessError):
             continue
         return [*unshare, *_NO_ROUTE_OUT]
-    lacking("can't make a network namespace with `unshare` and `ip`")
+    unavailable("can't make a network namespace with `unshare` and `ip`")

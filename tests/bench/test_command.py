@@ -8,8 +8,8 @@ import time
 import psutil
 import pytest
 
-from tests.bench.conftest import lacking
 from tests.bench.fake_mpi import HYDRA, install_fake_mpi
+from tests.requirements import unavailable
 
 BENCH = [sys.executable, "-m", "halay", "bench"]
 WITHOUT_TORCH = "import sys; sys.modules['torch'] = None\n"
@@ -63,7 +63,7 @@ def test_measures_beside_mpi(tmp_path, isolated, ranks, peers, families):
     finished, results = bench(tmp_path, arguments, isolated, at_start_up(tmp_path, WITHOUT_TORCH))
     for absence in results["absent"]:
         if absence["key"] in peers.split(","):
-            lacking(absence["reason"])
+            unavailable(absence["reason"])
     assert finished.returncode == 0, finished.stdout
     assert {name.rpartition(" ")[0] for name in names(results["allreduce"])} >= families
 
