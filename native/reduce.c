@@ -1,9 +1,10 @@
 /* The collectives that compute. Contributions are always combined in rank order. */
 #include "stream.h"
 
-/* Up to this many bytes read from peers, one step in which everybody reduces everything beats two. A step costs more
- * where it takes a switch between processes. */
-#define ONE_SHOT_BYTES(crowded) ((crowded) ? 32768u : 8192u)
+/* Up to these sizes, one step in which everybody reduces everything beats two. All members must choose alike, so
+ * the choice may depend on nothing that is a member's own, such as its cores. */
+#define ONE_SHOT_BYTES (8 * 1024)
+#define ONE_SHOT_BYTES_FROM_PEERS (32 * 1024)
 
 static bool is_plain(View view) {
     return view.base && !view.strides;
@@ -134,8 +135,8 @@ static Outcome allreduce_in_chunks(Channel *channel, const Ticket *ticket, Strea
 
 Outcome allreduce(Channel *channel, const Ticket *ticket, Tensor *tensors, size_t count) {
     Stream stream = stream_lay_out(tensors, count);
-    bool is_small = stream.bytes <= channel->capacity &&
-                    stream.bytes * (size_t)(channel->size - 1) <= ONE_SHOT_BYTES(channel->crowded);
+    bool is_small =
+        stream.bytes <= ONE_SHOT_BYTES && stream.bytes * (size_t)(channel->size - 1) <= ONE_SHOT_BYTES_FROM_PEERS;
     uint64_t mode = float_mode_reset();
     Outcome outcome = (is_small ? allreduce_in_one_shot : allreduce_in_chunks)(channel, ticket, stream);
     float_mode_restore(mode);

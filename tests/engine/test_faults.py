@@ -203,3 +203,22 @@ def test_too_little_room_for_shared_memory_is_explained():
     code = "import resource, halay.numpy as hvd; resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096)); hvd.init()"
     result = subprocess.run([sys.executable, "-B", "-c", code], capture_output=True, text=True)
     assert "cannot set up shared memory" in result.stderr and "ulimit" in result.stderr
+
+
+def test_a_loss_that_the_script_never_saw_is_not_blamed():
+    code = """
+        hvd.init()
+        hvd.allreduce_async(np.ones(1), name=str(rank))
+        hvd.barrier()
+        time.sleep(0.5 * (rank == 0))
+        hvd.shutdown()
+        sys.exit(3 * (rank == 0))
+    """
+    result = jobs.run("-np", "2", *script(code))
+    assert result.returncode == 3 and "rank 1" not in jobs.last_line(result.stderr)
+
+
+def test_a_rank_that_is_slow_to_exit_keeps_its_exit_code():
+    code = "import atexit; rank and atexit.register(time.sleep, 3)\n" + PRELUDE
+    result = jobs.run("-np", "2", *jobs.python(code + "hvd.init()\nrank and sys.exit(7)\nhvd.barrier()"))
+    assert result.returncode == 7

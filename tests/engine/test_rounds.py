@@ -1,5 +1,6 @@
 """The rules of rounds, through the NumPy binding."""
 
+import os
 import signal
 import threading
 import time
@@ -48,6 +49,11 @@ def test_bad_input_on_one_rank_raises_on_all():
         (hvd.alltoall, [good, [2] * size], [good, [1] * size], ValueError, "add up to"),
         (hvd.alltoall, [good, [1.0] * size], [good, [1] * size], ValueError, "integers"),
         (hvd.alltoall, [np.ones(size + 1)], [good], ValueError, "evenly"),
+        (hvd.allreduce, [good, True, None, hvd.Compression.none, hvd.Sum], [good], ValueError, "only one"),
+        (hvd.allreduce, [good, None, None, "fp16"], [good], AttributeError, "compress"),
+        (hvd.grouped_allreduce, [None], [[good]], TypeError, "not iterable"),
+        (hvd.grouped_allgather, [None], [[good]], TypeError, "not iterable"),
+        (hvd.grouped_reducescatter, [None], [[good]], TypeError, "not iterable"),
         (hvd.allgather_object, [threading.Lock()], [1], TypeError, "pickle"),
     ]:
         is_culprit = hvd.rank() == 1
@@ -149,3 +155,41 @@ def test_a_signal_handler_runs_during_a_wait_and_cannot_start_a_collective(tmp_p
         time.sleep(0.01)
     assert_usable()
     assert hvd.rank() != 0 or "signal handler" in seen[0]
+
+
+def test_ranks_that_wait_for_each_other_raise():
+    for ours, theirs, message in [
+        (
+            lambda: hvd.allreduce(1.0, name="a"),
+            lambda: hvd.allreduce(1.0, name="b"),
+            'allreduce "a", .* in allreduce "b"',
+        ),
+        (lambda: hvd.allreduce(1.0), hvd.barrier, r"allreduce #\d, .* in barrier"),
+    ]:
+        with pytest.raises(hvd.MismatchError, match=f"wait for each other: rank 0 .* in {message}"):
+            (theirs if hvd.rank() else ours)()
+        assert_usable()
+
+
+def test_ranks_that_wait_for_another_thread_do_not():
+    first, second = ("a", "b") if hvd.rank() else ("b", "a")
+    later = threading.Timer(0.2, hvd.allreduce, [np.ones(1)], {"name": second})
+    later.start()
+    assert hvd.allreduce(np.ones(1), name=first) == 1
+    later.join()
+
+
+def test_ranks_with_different_cores_move_data_alike():
+    cores = os.sched_getaffinity(0)
+    rank = hvd.rank()
+    hvd.shutdown()
+    os.sched_setaffinity(0, cores if rank else [min(cores)])
+    hvd.init()
+    os.sched_setaffinity(0, cores)
+    for power in range(20):
+        assert (hvd.allreduce(np.arange(1 << power), op=hvd.Sum) == np.arange(1 << power) * hvd.size()).all()
+
+
+def test_rows_beyond_the_splits_are_not_sent():
+    output, _ = hvd.alltoall(np.arange(hvd.size() + 2), [1] * hvd.size())
+    assert output.tolist() == [hvd.rank()] * hvd.size()

@@ -1,5 +1,7 @@
+import contextlib
 import gc
 import os
+import random
 import signal
 import threading
 
@@ -64,3 +66,23 @@ def test_shutdown_from_a_signal_handler_ends_every_wait(tmp_path):
     hvd.shutdown()
     hvd.init()
     assert hvd.allreduce(np.ones(1), op=hvd.Sum) == 3
+
+
+@pytest.mark.ranks(1, 2)
+@pytest.mark.parametrize("handler", ["interrupt", "shutdown"])
+@pytest.mark.parametrize("call", ["blocking", "asynchronous"])
+def test_a_signal_at_any_instant_leaves_nothing_stuck(handler, call):
+    signal.signal(signal.SIGALRM, signal.default_int_handler if handler == "interrupt" else lambda *_: hvd.shutdown())
+    rng, data = random.Random(0), np.ones(1)
+    for _ in range(300):
+        with contextlib.suppress(KeyboardInterrupt, hvd.HorovodInternalError, ValueError):
+            # Only one rank is hit, so that the other is never hit on its way out.
+            signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-5, 1e-3) * (hvd.rank() == 0))
+            while True:
+                hvd.allreduce_(data) if call == "blocking" else hvd.synchronize(hvd.allreduce_async(data))
+        if hvd.is_initialized() and hvd.size() == 1:
+            with contextlib.suppress(hvd.HorovodInternalError):
+                hvd.barrier()
+        hvd.shutdown()
+        hvd.init()
+    assert hvd.allreduce(data, op=hvd.Sum) == hvd.size()

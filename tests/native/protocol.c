@@ -108,7 +108,7 @@ static void *member(void *argument) {
     void (*tries[])(Channel *, size_t, int) = {try_allreduce, try_void_round, try_broadcast, try_the_ragged_ones};
     unsigned shared_seed = 1, own_seed = (unsigned)channel->rank;
     for (int round = 0; round < rounds; round++) {
-        int choice = rand_r(&shared_seed) % 4, most = rand_r(&shared_seed) % 8 ? 300 : 300000;
+        int choice = rand_r(&shared_seed) % 4, most = 300 << rand_r(&shared_seed) % 11;
         if (rand_r(&own_seed) % 32 == 0)
             usleep(4000); /* Long enough for the others to fall asleep. */
         tries[choice](channel, (size_t)(rand_r(&shared_seed) % most), round);
@@ -140,7 +140,7 @@ int main(int argc, char **argv) {
         for (int rank = 0; rank < size; rank++) {
             channels[rank] = mapped;
             channels[rank].rank = rank;
-            channels[rank].crowded = size > 2;
+            channels[rank].crowded = size > 3 || rank == 0;
             channels[rank].tick = keep_waiting;
             channels[rank].scratch = malloc(mapped.capacity);
             CHECK(pthread_create(&threads[rank], NULL, member, &channels[rank]) == 0);

@@ -4,10 +4,12 @@ A blocking call with nothing else outstanding goes the direct way: it posts a di
 at once if every member posted the same. Everything else goes through `Rounds`.
 """
 
-import itertools
+import contextlib
+import functools
+import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from halay._config import Patience
@@ -15,6 +17,7 @@ from halay._engine.execute import Agreed, Executor
 from halay._engine.faults import StallError, StallWatch, describe_fault
 from halay._engine.operation import Operation
 from halay._engine.rounds import Rounds
+from halay._engine.wheel import Claim, Wheel
 from halay._errors import HorovodInternalError
 from halay._plan.members import Members, describe_call
 from halay._plan.posts import Announcement, Stance
@@ -25,6 +28,8 @@ _Result = TypeVar("_Result")
 
 # Signals that land on another thread reach Python's handlers only between waits.
 _TICK_SECONDS = 0.2
+_CLOSE_SECONDS = 10
+_PROGRESS_THREAD = "halay"
 _BARRIER = Signature(Kind.BARRIER)
 _JOIN = Signature(Kind.JOIN)
 
@@ -45,29 +50,25 @@ class Engine:
         self._executor = Executor(self._transport, members, me)
         self._rounds = Rounds(self._transport, self._executor, members, me)
         self._stalls = StallWatch(patience, members, me)
-        self._numbers = itertools.count(1)
+        self._wheel = Wheel()
         self._names_in_flight: dict[tuple[Kind, Label | None], Operation] = {}
-        self._changed = threading.Condition()
-        self._driving = threading.Lock()
-        # The thread that holds `_driving`, and its call if that goes the direct way.
-        self._driver: tuple[int, Signature | None, Label | None] | None = None
-        self._progress: threading.Thread | None = None
+        self._progress: list[threading.Thread] = []
         self._is_closed = False
 
     def allreduce(
         self, signature: Signature, name: str | None, sources: Addresses, targets: Addresses, owner: object
     ) -> None:
         """As `run`, but with the agreement and the reduction in one native call."""
-        label = next(self._numbers) if name is None else self._check_name(signature, name)
+        label = next(self._rounds.numbers) if name is None else self._check_name(signature, name)
         arguments = (signature.layouts, sources, targets, signature.digest, label)
         if not self._try_directly(signature, label, self._transport.allreduce, arguments):
             self._run_in_rounds(label, Request(signature, name, sources, targets, owner=owner))
 
-    def run(self, request: Request, stance: Stance = Stance.WAITS) -> Payloads | None:
-        """Block until the request is done. Returns the members' payloads, or None if it was withdrawn."""
+    def run(self, request: Request, yields: bool = False) -> Payloads | None:
+        """Block until the request is done. Returns the members' payloads, or None if it yielded."""
         label = self._label(request)
         payloads = self._try_directly(request.signature, label, self._agree_and_run, (request, label))
-        return payloads or self._run_in_rounds(label, request, stance)
+        return payloads or self._run_in_rounds(label, request, yields)
 
     def barrier(self) -> None:
         self.run(Request(_BARRIER))
@@ -75,22 +76,21 @@ class Engine:
     def join(self) -> int:
         """Stand in for this member until all have joined. Returns the rank that came last."""
         payloads = self._run_in_rounds(None, Request(_JOIN, payload=pack_counts([time.time_ns()]))) or ()
-        self._numbers = itertools.count(1)
         return max(zip(map(unpack_counts, payloads), self.members.ranks, strict=True))[1]
 
     def submit(self, request: Request) -> Operation:
-        with self._changed:
-            label = self._label(request)
-            operation = self._enqueue(Announcement(label, request.signature, request.payload), request)
-            if request.name is not None:
-                self._names_in_flight[request.signature.kind, label] = operation
+        label = self._label(request)
+        operation = Operation(Announcement(label, request.signature, request.payload), request)
+        if request.name is not None:
+            self._names_in_flight[request.signature.kind, label] = operation
+        self._start(operation)
         return operation
 
     def refuse(self, kind: Kind, name: str | None, reason: str) -> None:
         """Take this member's turn in a call that it cannot make, so that the others raise and don't wait."""
         request = Request(Signature(kind), name)
-        label = next(self._numbers) if name is None else name
-        self._enqueue(Announcement(label, request.signature, refusal=reason), request)
+        label = next(self._rounds.numbers) if name is None else name
+        self._start(Operation(Announcement(label, request.signature, refusal=reason), request))
 
     def poll(self, operation: Operation) -> bool:
         if not operation.is_done:
@@ -103,30 +103,30 @@ class Engine:
     def wait(self, operation: Operation) -> Payloads | None:
         if not operation.is_done:
             self._refuse_reentry()
-            try:
-                self._serve(lambda: operation.is_done, _TICK_SECONDS)
-            except BaseException as error:
-                self._abort_for(error)
-                raise
+            with self._aborting():
+                self._serve(lambda: operation.is_done)
         self.poll(operation)
         if operation.error is not None:
+            self._report_loss(operation.culprit)
             raise operation.error
         return operation.payloads
 
     def close(self, cause: Cause) -> None:
         """Fail what is outstanding, here and on the peers, and release the transport."""
+        self._is_closed = True
         self._transport.abort(cause)
-        with self._changed:
-            self._is_closed = True
-            self._changed.notify_all()
-        if self._progress is not None:
-            self._progress.join()
+        self._wheel.ring()
+        # In a signal handler this thread may be the driver, for whom the progress thread would wait.
+        if not self._wheel.is_held_by_this_thread():
+            for thread in self._progress:
+                if thread.is_alive():
+                    thread.join(_CLOSE_SECONDS)
         self._transport.close()
 
     def _label(self, request: Request) -> Label | None:
         if request.name is not None:
             return self._check_name(request.signature, request.name)
-        return None if request.signature is _BARRIER else next(self._numbers)
+        return None if request.signature is _BARRIER else next(self._rounds.numbers)
 
     def _check_name(self, signature: Signature, name: str) -> str:
         if self._names_in_flight and (signature.kind, name) in self._names_in_flight:
@@ -139,115 +139,115 @@ class Engine:
     def _try_directly(
         self, signature: Signature, label: Label | None, call: Callable[..., _Result], arguments: tuple[Any, ...]
     ) -> _Result | None:
-        unfinished = self._rounds.unfinished
-        # The lock is taken inside the `try`, so that even an interrupt at that instant ends the transport.
-        is_driving = False
+        unfinished, holder = self._rounds.unfinished, self._wheel.holder
+        claim: Claim = (threading.get_ident(), signature, label)
         try:
-            is_driving = not unfinished and self._driving.acquire(False)
-            if not is_driving or unfinished:
+            if unfinished or holder.setdefault(0, claim) is not claim or unfinished:
                 return None
-            self._driver = (threading.get_ident(), signature, label)
             result = call(*arguments)
             if self._names_in_flight:
                 self._names_in_flight.clear()
             return result
         except Fault as fault:
-            raise self._explain(fault)(describe_call(signature.kind, label)) from None
+            self._report_loss(fault.args[1])
+            raise self._explain(fault, describe_call(signature.kind, label)) from None
         except BaseException as error:
             self._abort_for(error)
             raise
         finally:
-            if is_driving:
-                self._driver = None
-                self._driving.release()
+            if holder and holder[0] is claim:
+                del holder[0]
                 if unfinished:
-                    with self._changed:
-                        self._changed.notify_all()
+                    self._wheel.ring()
 
     def _agree_and_run(self, request: Request, label: Label | None) -> Payloads | None:
-        payloads = self._transport.agree(request.signature.digest, label or 0, request.payload)
+        payloads = self._transport.agree(request.signature.digest, 0 if label is None else label, request.payload)
         if payloads is not None:
             self._executor.run(Agreed(request.signature, payloads, request))
         return payloads
 
-    def _run_in_rounds(self, label: Label | None, request: Request, stance: Stance = Stance.WAITS) -> Payloads | None:
+    def _run_in_rounds(self, label: Label | None, request: Request, yields: bool = False) -> Payloads | None:
         self._refuse_reentry()
-        try:
-            return self.wait(self._enqueue(Announcement(label, request.signature, request.payload, stance), request))
-        finally:
-            self._names_in_flight.clear()
-
-    def _enqueue(self, announcement: Announcement, request: Request) -> Operation:
-        operation = Operation(announcement, request)
-        with self._changed:
+        stance = Stance.YIELDS if yields else Stance.WAITS_ALONE if _is_only_thread() else Stance.WAITS
+        operation = Operation(Announcement(label, request.signature, request.payload, stance), request)
+        with self._aborting():
             self._rounds.add(operation)
-            if announcement.stance is Stance.CONTINUES:
-                if self._progress is None:
-                    self._progress = threading.Thread(target=self._make_progress, name="halay", daemon=True)
-                    self._progress.start()
-                self._changed.notify_all()
-        return operation
+            self._serve(lambda: operation.is_done)
+        self._names_in_flight.clear()
+        return self.wait(operation)
+
+    def _start(self, operation: Operation) -> None:
+        with self._aborting():
+            self._rounds.add(operation)
+            if not self._progress or self._is_closed:
+                thread = threading.Thread(target=self._make_progress, name=_PROGRESS_THREAD, daemon=True)
+                thread.start()
+                self._progress.append(thread)
+            self._wheel.ring()
 
     def _make_progress(self) -> None:
-        self._serve(lambda: self._is_closed, None)
-        # What is left fails at once, as the transport has ended. If another thread drives, it sees to that.
-        self._serve(lambda: not self._rounds.unfinished or self._driving.locked(), _TICK_SECONDS)
+        self._serve(lambda: self._is_closed and not self._rounds.unfinished)
 
-    def _serve(self, is_finished: Callable[[], bool], timeout: float | None) -> None:
+    def _serve(self, is_finished: Callable[[], bool]) -> None:
         """Drive rounds while anything is unfinished and nobody else does; otherwise sleep."""
-        while True:
-            with self._changed:
-                if is_finished():
-                    return
-                if not self._rounds.unfinished or not self._driving.acquire(False):
-                    self._changed.wait(timeout)
-                    continue
-            try:
-                self._driver = (threading.get_ident(), None, None)
-                self._take_turn()
-            finally:
-                with self._changed:
-                    self._driver = None
-                    self._driving.release()
-                    self._changed.notify_all()
+        unfinished, holder = self._rounds.unfinished, self._wheel.holder
+        claim: Claim = (threading.get_ident(), None, None)
+        with self._wheel.bell() as bell:
+            while not is_finished():
+                try:
+                    has_driven = bool(unfinished) and holder.setdefault(0, claim) is claim
+                    # Another thread may have finished the work between the look and the claim.
+                    if has_driven and unfinished and not is_finished():
+                        self._take_turn()
+                finally:
+                    if holder and holder[0] is claim:
+                        del holder[0]
+                        self._wheel.ring()
+                if not has_driven:
+                    with contextlib.suppress(queue.Empty):
+                        bell.get(timeout=_TICK_SECONDS if unfinished else None)
 
     def _take_turn(self) -> None:
         try:
-            decided = self._rounds.take_turn()
-            with self._changed:
-                self._rounds.finish(decided)
+            self._rounds.take_turn()
         except Fault as fault:
-            make_error = self._explain(fault)
-            with self._changed:
-                self._rounds.fail_all(make_error)
+            self._rounds.fail_all(functools.partial(self._explain, fault), culprit=fault.args[1])
         except BaseException as error:
             self._abort_for(error)
             reason = str(error) if isinstance(error, StallError) else f"it was ended by {error!r}"
-            with self._changed:
-                self._rounds.fail_all(lambda call: HorovodInternalError(f"{call} did not finish: {reason}"))
-            if threading.current_thread() is not self._progress:
+            self._rounds.fail_all(lambda call: HorovodInternalError(f"{call} did not finish: {reason}"))
+            if threading.current_thread().name != _PROGRESS_THREAD:
                 raise
 
     def _refuse_reentry(self) -> None:
-        driver = self._driver
-        if driver is not None and driver[0] == threading.get_ident():
+        if self._wheel.is_held_by_this_thread():
             raise RuntimeError(
                 "A collective was called from a signal handler or finalizer, while this thread was inside "
                 "another. Set a flag there, and make the call from the training loop."
             )
 
+    @contextlib.contextmanager
+    def _aborting(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self._abort_for(error)
+            raise
+
     def _abort_for(self, error: BaseException) -> None:
         """This member has fallen out of step with the others, so none of them may go on."""
         self._transport.abort(Cause.FAILED if isinstance(error, Exception) else Cause.INTERRUPTED)
 
-    def _explain(self, fault: Fault) -> Callable[[str], HorovodInternalError]:
+    def _explain(self, fault: Fault, call: str) -> HorovodInternalError:
         cause, culprit = fault.args
-        if culprit != self.me:
+        return HorovodInternalError(describe_fault(call, Cause(cause), culprit, self.members, self.me))
+
+    def _report_loss(self, culprit: int | None) -> None:
+        if culprit is not None and culprit != self.me:
             self._on_lost_rank(self.members.ranks[culprit])
-        return lambda call: HorovodInternalError(describe_fault(call, Cause(cause), culprit, self.members, self.me))
 
     def _check_for_stall(self, waited: float) -> None:
-        _, signature, label = self._driver or (0, None, None)
+        _, signature, label = self._wheel.holder[0]
         late = self._transport.late_members
         try:
             if signature is not None:
@@ -261,3 +261,9 @@ class Engine:
         except StallError:
             self._transport.abort(Cause.STALLED)
             raise
+
+
+def _is_only_thread() -> bool:
+    """Whether nothing in this process can make another call while this thread waits."""
+    me = threading.get_ident()
+    return all(thread.ident == me or thread.name == _PROGRESS_THREAD for thread in threading.enumerate())

@@ -9,7 +9,7 @@ from halay._request import Payloads, Request
 
 
 class Operation:
-    __slots__ = ("announcement", "began", "error", "is_done", "payloads", "request")
+    __slots__ = ("announcement", "began", "culprit", "error", "is_done", "payloads", "request")
 
     def __init__(self, announcement: Announcement, request: Request) -> None:
         self.announcement = announcement
@@ -17,6 +17,8 @@ class Operation:
         self.began = time.monotonic()
         self.is_done = False
         self.error: HorovodInternalError | None = None
+        # The member whose fault caused the error.
+        self.culprit: int | None = None
         # Stays None if the request fails or is withdrawn.
         self.payloads: Payloads | None = None
 

@@ -1,12 +1,13 @@
 """The general path: posts this member's requests, matches them with the others', and runs the plan."""
 
+import itertools
 from collections import deque
 from collections.abc import Callable
 
 from halay._engine.execute import Agreed, Executor
 from halay._engine.operation import Operation
 from halay._errors import HorovodInternalError, MismatchError
-from halay._plan.matcher import Match, Matcher, Verdict
+from halay._plan.matcher import Matcher, Verdict
 from halay._plan.members import Members
 from halay._plan.posts import Key, decode_post, encode_post
 from halay._transport.interface import Transport
@@ -22,6 +23,8 @@ class Rounds:
         self._matcher = Matcher(members)
         self._queued: deque[Operation] = deque()
         self._posted: dict[Key, deque[Operation]] = {}
+        # The labels of unnamed calls.
+        self.numbers = itertools.count(1)
         # Every unfinished operation, oldest first.
         self.unfinished: dict[Operation, None] = {}
 
@@ -30,11 +33,11 @@ class Rounds:
         self._queued.append(operation)
         self._transport.wake()
 
-    def take_turn(self) -> list[tuple[Operation, Match]]:
-        """Take part in one round, and run what it matches. Returns this member's decided operations."""
+    def take_turn(self) -> None:
+        """Take part in one round, and run what it matches."""
         # Only new requests open a round. Without any, wait for a peer's and answer with an empty post.
         if not self._queued and not self._transport.listen():
-            return []
+            return
         new = [self._queued.popleft() for _ in range(len(self._queued))]
         for operation in new:
             self._posted.setdefault(operation.announcement.key, deque()).append(operation)
@@ -46,6 +49,8 @@ class Rounds:
         decided, agreed = [], []
         for match in self._matcher.advance([decoded[post] for post in posts]):
             request = None
+            if match.next_number is not None:
+                self.numbers = itertools.count(match.next_number)
             if match.payloads[self._me] is not None:
                 operation = self._claim(match.key)
                 decided.append((operation, match))
@@ -53,20 +58,18 @@ class Rounds:
             if match.verdict is Verdict.RUN:
                 agreed.append(Agreed(match.signature, match.payloads, request))
         self._executor.run_all(agreed)
-        return decided
-
-    def finish(self, decided: list[tuple[Operation, Match]]) -> None:
         for operation, match in decided:
-            del self.unfinished[operation]
             operation.finish(
                 match.payloads if match.verdict is Verdict.RUN else None,
                 MismatchError(match.error) if match.verdict is Verdict.MISMATCH else None,
             )
-
-    def fail_all(self, make_error: Callable[[str], HorovodInternalError]) -> None:
-        for operation in list(self.unfinished):
             del self.unfinished[operation]
+
+    def fail_all(self, make_error: Callable[[str], HorovodInternalError], culprit: int | None = None) -> None:
+        for operation in list(self.unfinished):
+            operation.culprit = culprit
             operation.finish(error=make_error(str(operation)))
+            del self.unfinished[operation]
         self._queued.clear()
         self._posted.clear()
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from halay._plan.members import Members
-from halay._plan.mismatch import find_mismatch
+from halay._plan.mismatch import describe_deadlock, find_mismatch
 from halay._plan.posts import Announcement, Key, Stance
 from halay._request import Kind, Payloads, Signature
 
@@ -27,6 +27,8 @@ class Match(NamedTuple):
     signature: Signature
     payloads: Payloads
     error: str = ""
+    # Where every member's numbering of unnamed calls goes on, if they may have drifted apart.
+    next_number: int | None = None
 
 
 class Matcher:
@@ -53,10 +55,10 @@ class Matcher:
                     touched[announcement.key] = None
         matches = [match for key in touched for match in self._settle(key)]
         if len(self._joined) == len(self._members):
-            matches.append(self._close(self._joined, Verdict.RUN))
+            matches.append(self._close(self._joined, Verdict.RUN)._replace(next_number=1))
             self._joined = {}
         if all(self._waiting):
-            matches += self._withdraw()
+            matches += self._withdraw() or self._break_deadlock()
         return matches
 
     def missing(self, key: Key) -> list[int]:
@@ -81,15 +83,36 @@ class Matcher:
         return matches
 
     def _withdraw(self) -> list[Match]:
-        matches = []
-        for key, calls in list(self._open.items()):
-            yielding = {m: entry for m, entry in calls[0].items() if entry.stance is Stance.YIELDS}
-            if yielding and len(calls) == 1:
-                matches.append(self._close(yielding, Verdict.WITHDRAWN))
-                calls[0] = {m: entry for m, entry in calls[0].items() if m not in yielding}
-                if not calls[0]:
-                    self._take(key)
-        return matches
+        return [self._close(call, Verdict.WITHDRAWN) for call in self._extract(self._open_with(Stance.YIELDS))]
+
+    def _break_deadlock(self) -> list[Match]:
+        stuck = self._open_with(Stance.WAITS_ALONE)
+        waits = {member: entry for call in stuck.values() for member, entry in call.items()}
+        joined = {member for member, entry in self._joined.items() if entry.stance is Stance.WAITS_ALONE}
+        if len(waits.keys() | joined) < len(self._members):
+            return []
+        error = describe_deadlock(waits, self._members)
+        next_number = max((key + 1 for key in self._open if isinstance(key, int)), default=None)
+        return [
+            self._close(call, Verdict.MISMATCH, error)._replace(next_number=next_number)
+            for call in self._extract(stuck)
+        ]
+
+    def _open_with(self, stance: Stance) -> dict[Key, _Call]:
+        found = {
+            key: {member: entry for member, entry in calls[0].items() if entry.stance is stance}
+            for key, calls in self._open.items()
+            if len(calls) == 1
+        }
+        return {key: call for key, call in found.items() if call}
+
+    def _extract(self, parts: dict[Key, _Call]) -> list[_Call]:
+        for key, part in parts.items():
+            for member in part:
+                del self._open[key][0][member]
+            if not self._open[key][0]:
+                self._take(key)
+        return list(parts.values())
 
     def _take(self, key: Key) -> _Call:
         call = self._open[key].pop(0)

@@ -20,6 +20,14 @@ def find_mismatch(announcements: Mapping[int, Announcement], members: Members) -
     return problem and describe_call(first.signature.kind, first.label) + problem
 
 
+def describe_deadlock(waits: Mapping[int, Announcement], members: Members) -> str:
+    waiters: dict[str, list[int]] = {}
+    for member, announcement in sorted(waits.items()):
+        waiters.setdefault(describe_call(announcement.signature.kind, announcement.label), []).append(member)
+    calls = ", ".join(f"{members.describe(group)} in {call}" for call, group in waiters.items())
+    return f"The ranks wait for each other: {calls}. Every rank must make the same calls, under the same names."
+
+
 def _refusal(announcements: Mapping[int, Announcement], members: Members) -> str | None:
     for member, announcement in sorted(announcements.items()):
         if announcement.refusal is not None:

@@ -19,6 +19,8 @@ class Stance(enum.IntEnum):
     WAITS = 1
     # Waits, but withdraws the request when every rank is waiting for something that cannot come.
     YIELDS = 2
+    # Waits, and its process has no other thread that could make a call.
+    WAITS_ALONE = 3
 
 
 class Announcement(NamedTuple):

@@ -44,7 +44,7 @@ class Transport(Protocol):
     def allreduce(
         self, layouts: bytes, sources: Addresses, targets: Addresses, digest: bytes = ..., label: Label = ..., /
     ) -> bool:
-        """With a digest and a label this includes a form of `agree`, and returns False, having written nothing, for None."""
+        """With a digest and a label it also opens a round. If that is void, it writes nothing and returns False."""
 
     def broadcast(self, layouts: bytes, sources: Addresses, targets: Addresses, root: int, /) -> object: ...
 
