@@ -153,17 +153,21 @@ class Agent:
         self._ending.kill_at(time.monotonic() + seconds)
 
     def _take(self, step: Step) -> None:
+        spared = self._leaving_ranks()
         if step is Step.TERMINATE:
-            # A rank that the others lost is on its way out, and its own exit code is the one to report.
-            blamed = []
-            if self._first_failure is not None:
-                blamed = chain_of_losses(self._first_failure, self._rendezvous.rank_lost_by)
-            spared = [pid for pid, (rank, _) in self._running.items() if rank in blamed or self._stopping]
+            spared = set(self._running) if self._stopping else spared
             self._signal(signal.SIGTERM, job_processes(os.getpid(), except_under=spared) - self._signalled)
         elif step is Step.KILL_RANKS:
-            self._signal(signal.SIGKILL, set(self._running))
+            self._signal(signal.SIGKILL, set(self._running) - spared)
         elif step is Step.KILL_ALL:
-            self._signal(signal.SIGKILL, job_processes(os.getpid()))
+            self._signal(signal.SIGKILL, job_processes(os.getpid(), except_under=spared))
+
+    def _leaving_ranks(self) -> set[int]:
+        """A rank that the others lost is on its way out, and its own exit code is the one to report."""
+        if self._first_failure is None or self._stopping or not self._ending.spares_the_cause(time.monotonic()):
+            return set()
+        blamed = chain_of_losses(self._first_failure, self._rendezvous.rank_lost_by)
+        return {pid for pid, (rank, _) in self._running.items() if rank in blamed}
 
     def _signal(self, number: int, pids: set[int]) -> None:
         self._signalled |= pids

@@ -13,7 +13,9 @@ class Step(enum.Enum):
 
 
 _HELPER_SECONDS = 0.2
-_GIVE_UP_SECONDS = 5.0
+_CAUSE_SECONDS = 5.0
+# Counted from the first SIGKILL, and longer than the above.
+_GIVE_UP_SECONDS = 8.0
 _RETRY_SECONDS = 0.05
 
 
@@ -22,11 +24,16 @@ class Ending:
 
     def __init__(self) -> None:
         self._times = dict.fromkeys(Step, math.inf)
+        self._cause_spared_until = -math.inf
 
     def after_failure(self, now: float) -> None:
         """Peers see a death by themselves, so their own error handlers get to run before any signal."""
         self._bring_forward(Step.TERMINATE, now + 0.7)
-        self.kill_at(now + 1.5)
+        self.kill_at(now + 1.2)
+        self._cause_spared_until = now + _CAUSE_SECONDS
+
+    def spares_the_cause(self, now: float) -> bool:
+        return now < self._cause_spared_until
 
     def after_last_rank(self, now: float) -> None:
         self._bring_forward(Step.TERMINATE, now + _HELPER_SECONDS)
