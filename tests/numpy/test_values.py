@@ -87,6 +87,7 @@ def test_bad_arguments():
         ({"op": hvd.Sum, "average": True}, ValueError, "only one"),
         ({"op": "sum"}, ValueError, "op must be"),
         ({"op": hvd.Adasum}, NotImplementedError, "Adasum"),
+        ({"name": b"x"}, TypeError, "name must be a string"),
         ({"name": 3}, TypeError, "name must be a string"),
         ({"prescale_factor": np.nan}, ValueError, "finite"),
         ({"process_set": [0, 1]}, TypeError, "must be a ProcessSet"),

@@ -29,7 +29,7 @@ class Blocking(Generic[T]):
         adapter, engine = self.adapter, engine_of(process_set)
         try:
             source = adapter.address(tensor, in_place)
-            is_plain = type(source) is int and (name is None or name.isascii())
+            is_plain = type(source) is int and (name is None or (type(name) is str and name.isascii()))
             if is_plain:
                 forms = ((tensor.dtype, tensor.shape),)
                 signature = for_reduction(adapter, False, op, float(prescale), float(postscale), forms)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from operator import itemgetter
-from typing import Generic, cast
+from typing import Generic
 
 from halay._api import calls
 from halay._api.adapter import T
@@ -10,7 +10,7 @@ from halay._api.blocking import Blocking
 from halay._api.compression import Compressor, NoneCompressor
 from halay._api.handles import Handle
 from halay._api.signatures import choose_op
-from halay._request import ReduceOp
+from halay._request import Kind, ReduceOp
 from halay._runtime.process_sets import ProcessSet, global_process_set
 
 _first = itemgetter(0)
@@ -37,10 +37,11 @@ class Reductions(Generic[T]):
         Each input is first multiplied by `prescale_factor`, and the result by `postscale_factor`. Calls pair
         up across ranks by `name`, or else by their order.
         """
-        op = choose_op(op, average)
-        compressed, context = compression.compress(tensor)
-        (result,) = self._blocking.allreduce([compressed], name, op, prescale_factor, postscale_factor, process_set)
-        return cast(T, compression.decompress(result, context))
+        op = _choose_op(op, average, name, process_set)
+        if compression is not NoneCompressor:
+            factors = (prescale_factor, postscale_factor)
+            return self.grouped_allreduce([tensor], None, name, compression, op, *factors, process_set)[0]
+        return self._blocking.allreduce([tensor], name, op, prescale_factor, postscale_factor, process_set)[0]
 
     def allreduce_(
         self,
@@ -54,7 +55,7 @@ class Reductions(Generic[T]):
     ) -> T:
         """`allreduce` in place. Returns `tensor`."""
         if op is None or average is not None:
-            op = choose_op(op, average)
+            op = _choose_op(op, average, name, process_set)
         return self._blocking.allreduce_one(tensor, True, name, op, prescale_factor, postscale_factor, process_set)
 
     def allreduce_async(
@@ -68,7 +69,7 @@ class Reductions(Generic[T]):
         process_set: ProcessSet = global_process_set,
     ) -> Handle[T]:
         """Start an `allreduce`. Leave `tensor` unchanged until `synchronize()` returns the result."""
-        op = choose_op(op, average)
+        op = _choose_op(op, average, name, process_set)
         call = calls.allreduce(self._adapter, [tensor], False, name, op, prescale_factor, postscale_factor, process_set)
         return call.then(_first).start()
 
@@ -83,7 +84,7 @@ class Reductions(Generic[T]):
         process_set: ProcessSet = global_process_set,
     ) -> Handle[T]:
         """Start an `allreduce` in place."""
-        op = choose_op(op, average)
+        op = _choose_op(op, average, name, process_set)
         call = calls.allreduce(self._adapter, [tensor], True, name, op, prescale_factor, postscale_factor, process_set)
         return call.then(_first).start()
 
@@ -99,8 +100,9 @@ class Reductions(Generic[T]):
         process_set: ProcessSet = global_process_set,
     ) -> list[T]:
         """`allreduce` of several tensors in one call. Their shapes and dtypes may differ."""
-        op = choose_op(op, average)
+        op = _choose_op(op, average, name, process_set)
         return _compressed(
+            calls.Preparing(Kind.ALLREDUCE, name, process_set),
             compression,
             tensors,
             lambda sent: self._blocking.allreduce(sent, name, op, prescale_factor, postscale_factor, process_set),
@@ -117,7 +119,7 @@ class Reductions(Generic[T]):
         process_set: ProcessSet = global_process_set,
     ) -> list[T]:
         """`grouped_allreduce` in place."""
-        op = choose_op(op, average)
+        op = _choose_op(op, average, name, process_set)
         return calls.allreduce(
             self._adapter, tensors, True, name, op, prescale_factor, postscale_factor, process_set
         ).run()
@@ -133,7 +135,7 @@ class Reductions(Generic[T]):
         process_set: ProcessSet = global_process_set,
     ) -> Handle[list[T]]:
         """Start a `grouped_allreduce`."""
-        op = choose_op(op, average)
+        op = _choose_op(op, average, name, process_set)
         return calls.allreduce(
             self._adapter, tensors, False, name, op, prescale_factor, postscale_factor, process_set
         ).start()
@@ -149,7 +151,7 @@ class Reductions(Generic[T]):
         process_set: ProcessSet = global_process_set,
     ) -> Handle[list[T]]:
         """Start a `grouped_allreduce` in place."""
-        op = choose_op(op, average)
+        op = _choose_op(op, average, name, process_set)
         return calls.allreduce(
             self._adapter, tensors, True, name, op, prescale_factor, postscale_factor, process_set
         ).start()
@@ -197,6 +199,7 @@ class Reductions(Generic[T]):
     ) -> list[T]:
         """`reducescatter` of several tensors in one call."""
         return _compressed(
+            calls.Preparing(Kind.REDUCESCATTER, name, process_set),
             compression,
             tensors,
             lambda sent: self._blocking.reducescatter(sent, name, op, prescale_factor, postscale_factor, process_set),
@@ -217,7 +220,17 @@ class Reductions(Generic[T]):
         ).start()
 
 
-def _compressed(compression: Compressor, tensors: Iterable[T], reduce: Callable[[list[T]], list[T]]) -> list[T]:
-    pairs = [compression.compress(tensor) for tensor in tensors]
+def _compressed(
+    preparing: calls.Preparing, compression: Compressor, tensors: Iterable[T], reduce: Callable[[list[T]], list[T]]
+) -> list[T]:
+    with preparing:
+        pairs = [compression.compress(tensor) for tensor in tensors]
     results = reduce([sent for sent, _ in pairs])
     return [compression.decompress(result, context) for result, (_, context) in zip(results, pairs, strict=True)]
+
+
+def _choose_op(op: int | None, average: bool | None, name: str | None, process_set: ProcessSet) -> int:
+    if average is None:
+        return ReduceOp.Average if op is None else op
+    with calls.Preparing(Kind.ALLREDUCE, name, process_set):
+        return choose_op(op, average, stacklevel=4)

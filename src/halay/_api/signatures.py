@@ -16,12 +16,14 @@ Form: TypeAlias = tuple[Hashable, tuple[int, ...]]
 _CACHED = 512
 
 
-def choose_op(op: int | None, average: bool | None) -> int:
+def choose_op(op: int | None, average: bool | None, stacklevel: int = 3) -> int:
     if average is None:
         return ReduceOp.Average if op is None else op
     if op is not None:
         raise ValueError("The op parameter supersedes average. Please provide only one of them.")
-    warnings.warn("`average` is deprecated. Use op=hvd.Average or op=hvd.Sum.", DeprecationWarning, stacklevel=3)
+    warnings.warn(
+        "`average` is deprecated. Use op=hvd.Average or op=hvd.Sum.", DeprecationWarning, stacklevel=stacklevel
+    )
     return ReduceOp.Average if average else ReduceOp.Sum
 
 
@@ -60,10 +62,10 @@ def check_splits(splits: Any, rows: int, members: int) -> list[int]:
         raise ValueError(f"alltoall's splits must be a list or vector of integers, not {splits!r}.") from None
     if not counts:
         return check_splits(None, rows, members)
-    if len(counts) != members or min(counts) < 0 or sum(counts) != rows:
+    if len(counts) != members or min(counts) < 0 or sum(counts) > rows:
         raise ValueError(
             f"alltoall's splits are {counts}. They must be {members} counts, one for each rank, none negative, "
-            f"that add up to the tensor's {rows} rows."
+            f"that add up to at most the tensor's {rows} rows."
         )
     return counts
 

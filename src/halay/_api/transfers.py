@@ -8,6 +8,7 @@ from halay._api import calls
 from halay._api.adapter import T
 from halay._api.blocking import Blocking
 from halay._api.handles import Handle
+from halay._request import Kind
 from halay._runtime.process_sets import ProcessSet, global_process_set
 
 _first = itemgetter(0)
@@ -32,7 +33,9 @@ class Transfers(Generic[T]):
         self, tensors: Iterable[T], name: str | None = None, process_set: ProcessSet = global_process_set
     ) -> list[T]:
         """`allgather` of several tensors in one call."""
-        return self._blocking.allgather(list(tensors), name, process_set)
+        with calls.Preparing(Kind.ALLGATHER, name, process_set):
+            listed = list(tensors)
+        return self._blocking.allgather(listed, name, process_set)
 
     def grouped_allgather_async(
         self, tensors: Iterable[T], name: str | None = None, process_set: ProcessSet = global_process_set

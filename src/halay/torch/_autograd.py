@@ -118,9 +118,12 @@ class Differentiable(Blocking[Tensor]):
         self, tensor: Tensor, splits: Any, name: str | None, process_set: ProcessSet
     ) -> tuple[Tensor, list[int]]:
         def backward(_: list[int], grads: list[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
-            return [self.alltoall(grads[0], received, None, process_set)[0]]
+            grad, _received = self.alltoall(grads[0], received, None, process_set)
+            # Rows beyond the splits were not sent.
+            return [grad if len(grad) == rows else torch.cat([grad, grad.new_zeros(rows - len(grad), *grad.shape[1:])])]
 
         output, received = super().alltoall(tensor, splits, name, process_set)
+        rows = len(tensor)
         return _record([tensor], [output], backward)[0], received
 
     def _through_nonlinear(

@@ -1,6 +1,7 @@
 """Reduces the gradients of a list of parameters, all in one call."""
 
 import functools
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,16 +14,18 @@ from halay._api.compression import Compressor, NoneCompressor
 from halay._api.operands import Operands
 from halay._api.signatures import Form, for_reduction
 from halay._plan.fusion import travelling_tensors
-from halay._plan.posts import Stance
 from halay._request import Address, Addresses, Kind, Payloads, Request
 from halay._runtime.process_sets import ProcessSet
 from halay.torch._sparse import empty_sparse, sparse_allreduce
-from halay.torch._tensors import adapter
+from halay.torch._tensors import adapter, plain_pointers
 
 # A rank posts a mark for each parameter. The low bit says that its gradient travels as a dense tensor. The
 # other bits are the number of sparse dimensions plus one, if it is sparse.
 _ABSENT = 0
 _DENSE = 1
+
+_GRAD = operator.attrgetter("grad")
+_FORM = operator.attrgetter("dtype", "shape")
 
 
 # Hashed by identity, as a compressor may be unhashable.
@@ -37,23 +40,33 @@ class Reduction:
 
 @torch.no_grad()
 def reduce_gradients(
-    parameters: Sequence[Tensor], names: tuple[str, ...], reduction: Reduction, label: str, note: str, stance: Stance
+    parameters: Sequence[Tensor], names: tuple[str, ...], reduction: Reduction, label: str, note: str, yields: bool
 ) -> int | None:
     """Returns how many ranks took part, or None if the request was withdrawn.
 
     A gradient that only some ranks have counts as zero on the others. One that no rank has stays None.
     """
+    exchange = None
     with calls.Preparing(Kind.ALLREDUCE, label, reduction.process_set) as engine:
-        exchange = _Exchange(parameters, reduction)
+        grads: list[Any] = list(map(_GRAD, parameters))
+        pointers = plain_pointers(grads) if reduction.compression is NoneCompressor else None
+        if pointers is None:
+            exchange = _Exchange(parameters, reduction)
+        forms = tuple(map(_FORM, grads)) if exchange is None else exchange.forms()
         scales = (1 / reduction.predivide, reduction.predivide)
-        signature = for_reduction(adapter, False, reduction.op, *scales, exchange.forms(), names, note)
-    payloads = engine.run(Request(signature, label, payload=exchange.marks, prepare=exchange.prepare), stance)
+        signature = for_reduction(adapter, False, reduction.op, *scales, forms, names, note)
+    if exchange is None:
+        request = Request(signature, label, pointers or (), pointers or (), bytes([_DENSE]) * len(grads), owner=grads)
+    else:
+        request = Request(signature, label, payload=exchange.marks, prepare=exchange.prepare)
+    payloads = engine.run(request, yields)
     if payloads is None:
         return None
     marks = [payload for payload in payloads if payload is not None]
-    exchange.store()
-    if max(map(max, marks)) > _DENSE:
-        _finish_sparse(parameters, marks, reduction, label)
+    if exchange is not None:
+        exchange.store()
+        if max(map(max, marks)) > _DENSE:
+            _finish_sparse(parameters, marks, reduction, label)
     return len(marks)
 
 

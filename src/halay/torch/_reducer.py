@@ -16,7 +16,6 @@ from torch.utils.hooks import RemovableHandle
 
 from halay._api import basics
 from halay._errors import HorovodInternalError
-from halay._plan.posts import Stance
 from halay._request import ReduceOp
 from halay._runtime import current
 from halay.torch._backward import listen
@@ -89,7 +88,7 @@ class Reducer:
         is_due = self._passes >= self.passes_per_step and self.reduction.op in (ReduceOp.Average, ReduceOp.Sum)
         if is_due and self._error is None and current.session is not None and not current.is_forked:
             try:
-                self._reduce(Stance.YIELDS)
+                self._reduce(yields=True)
             except HorovodInternalError as error:
                 self._error = error  # Scripts expect it from step() or synchronize().
 
@@ -103,7 +102,7 @@ class Reducer:
         if self._stepped_by not in (None, optimizer_number):
             self._carry.apply()  # Two optimizers step with the same gradients, which must not be summed twice.
         if self._reduced is None or self._were_gradients_replaced(self._reduced):
-            self._reduce(Stance.WAITS)
+            self._reduce(yields=False)
 
     def stepped(self, optimizer_number: int) -> None:
         self._reduced = None
@@ -170,7 +169,7 @@ class Reducer:
             )
         return False
 
-    def _reduce(self, stance: Stance) -> None:
+    def _reduce(self, yields: bool) -> None:
         if len(self._parameters) < len(self._adopted):
             self._list(self._adopted)
         drop_placeholders(self._parameters)
@@ -181,7 +180,7 @@ class Reducer:
         label = f"gradients of optimizer {self.number}"
         note = _FURTHER if self._has_reduced_this_step else _FIRST
         try:
-            contributors = reduce_gradients(self._parameters, self._names, self.reduction, label, note, stance)
+            contributors = reduce_gradients(self._parameters, self._names, self.reduction, label, note, yields)
         except Exception:
             self.realign()  # It failed on every rank.
             raise

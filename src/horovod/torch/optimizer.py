@@ -1,0 +1,1 @@
+from halay.torch import DistributedOptimizer as DistributedOptimizer

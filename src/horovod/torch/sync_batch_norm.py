@@ -1,0 +1,1 @@
+from halay.torch import SyncBatchNorm as SyncBatchNorm
