@@ -37,5 +37,5 @@ $(VENV)/has-demo: $(PACKAGE) | $(BIN)/pip
 
 $(VENV)/has-all: $(PACKAGE) | $(BIN)/pip
 	@echo "Installing Halay, the frameworks and the test tools into $(VENV). The first time takes a few minutes."
-	$(INSTALL) '.[demo,bench,dev]'
+	$(INSTALL) '.[demo,bench,tensorflow,keras,jax,dev]'
 	@touch $@ $(VENV)/has-demo

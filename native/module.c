@@ -1,5 +1,6 @@
 /* halay._native. halay/_native.pyi describes each call. */
 #include "arguments.h"
+#include "graphs.h"
 
 #include <errno.h>
 #include <pthread.h>
@@ -353,7 +354,8 @@ PyMODINIT_FUNC PyInit__native(void) {
     PyObject *module = PyModule_Create(&definition);
     PyObject *type = module ? PyType_FromSpec(&channel_spec) : NULL;
     ChannelFault = type ? PyErr_NewException("halay._native.ChannelFault", NULL, NULL) : NULL;
-    if (!ChannelFault || PyModule_AddObjectRef(module, "Channel", type) ||
+    if (!ChannelFault || PyModule_AddFunctions(module, tensorflow_functions) ||
+        PyModule_AddFunctions(module, xla_functions) || PyModule_AddObjectRef(module, "Channel", type) ||
         PyModule_AddObjectRef(module, "ChannelFault", ChannelFault))
         Py_CLEAR(module);
     Py_XDECREF(type);

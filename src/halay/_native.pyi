@@ -1,4 +1,5 @@
 from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 from halay._request import Address, Label
 
@@ -57,3 +58,23 @@ def kernels() -> str:
 
 def select_kernels(name: str | None, /) -> bool:
     """Use the named level, or the best for None. False if this processor lacks it."""
+
+# The calls below serve compiled graphs. Operands are (forms, pointers), as in native/graphs.h.
+_Operands: TypeAlias = tuple[bytes, list[int]]
+_Status: TypeAlias = tuple[int, str] | None
+
+def tensorflow_register(
+    library: str,
+    blocking_op: str,
+    asynchronous_op: str,
+    on_compute: Callable[[tuple[bytes, _Operands], int, int, int], _Status],
+    /,
+) -> None:
+    """`on_compute` gets the instruction and inputs, the context, `done` (0 for the blocking op) and the iteration."""
+
+def tensorflow_allocate(context: int, first: int, forms: bytes, reuses_inputs: bool, /) -> list[int]: ...
+def tensorflow_finish(context: int, done: int, status: _Status, /) -> None: ...
+def xla_handler(on_execute: Callable[[bytes, _Operands, _Operands], _Status], /) -> object:
+    """A capsule with the handler. `on_execute` gets the instruction, the operands and the results."""
+
+def xla_register(library: str, target: str, /) -> None: ...

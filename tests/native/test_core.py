@@ -17,6 +17,8 @@ from tests.requirements import require_programs
 
 HERE = Path(__file__).parent
 NATIVE = ROOT / "native"
+# The files that need Python.
+GLUE = [NATIVE / f"{name}.c" for name in ("module", "arguments", "graphs", "tensorflow_kernel", "xla_handler")]
 FLAGS = ["-std=gnu11", "-O1", "-g1", "-D_GNU_SOURCE", "-ffp-contract=off", "-pthread"]
 STRICT = ["-Wall", "-Wextra", "-Wno-unused-parameter", "-Werror"]
 MEMORY = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
@@ -24,7 +26,7 @@ MEMORY = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-rec
 
 def compile_core(folder, *flags, compiler="gcc", sources=None):
     require_programs(compiler)
-    sources = sources or [path for path in NATIVE.glob("*.c") if path.stem not in ("module", "arguments")]
+    sources = sources or [path for path in NATIVE.glob("*.c") if path not in GLUE]
     subprocess.run([compiler, *FLAGS, *STRICT, *flags, "-fPIC", f"-I{NATIVE}", "-c", *sources], cwd=folder, check=True)
 
     def link(*inputs):
@@ -94,7 +96,7 @@ def test_neon_gives_the_same_bits(link_memory_checked, tmp_path):
 def test_extension_has_no_memory_error(link_memory_checked, tmp_path):
     package = tmp_path / "halay"
     shutil.copytree(Path(halay.__file__).parent, package, ignore=shutil.ignore_patterns("*.so"))
-    glue = [NATIVE / "module.c", NATIVE / "arguments.c", f"-I{sysconfig.get_path('include')}", *STRICT]
+    glue = [*GLUE, f"-I{sysconfig.get_path('include')}", *STRICT]
     shutil.copy(link_memory_checked("-shared", "-fPIC", *glue), package / "_native.abi3.so")
     runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
     environment = {**os.environ, "PYTHONPATH": str(tmp_path), "LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0"}

@@ -117,12 +117,12 @@ def allgather(
 
 
 def alltoall(
-    adapter: Adapter[T], tensor: T, splits: Any, name: str | None, process_set: ProcessSet
+    adapter: Adapter[T], tensor: T, splits: Any, name: str | None, process_set: ProcessSet, note: str = ""
 ) -> Call[tuple[T, list[int]]]:
     """The result holds the received rows, and how many came from each member."""
     with Preparing(Kind.ALLTOALL, name, process_set) as engine:
         operands = Operands(adapter, [tensor])
-        signature = signatures.for_rows(adapter, Kind.ALLTOALL, operands.forms)
+        signature = signatures.for_rows(adapter, Kind.ALLTOALL, operands.forms, note)
         shape = operands.forms[0][1]
         payload = pack_counts(signatures.check_splits(splits, shape[0], len(engine.members)))
     received: list[int] = []

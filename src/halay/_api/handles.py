@@ -1,9 +1,11 @@
 """A prepared call, and the handle of one that was started."""
 
+import functools
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from halay._engine.engine import Engine
+from halay._engine.operation import Operation
 from halay._request import Kind, Request
 from halay._runtime.current import refuse_if_forked
 
@@ -34,6 +36,16 @@ class Call(Generic[R]):
     def start(self) -> "Handle[R]":
         self.request.owner = self.hold()
         return Handle(self)
+
+    def start_with(self, on_done: Callable[[Callable[[], R]], None]) -> None:
+        """`on_done` is called, from any thread, with a function that returns the result or raises the error."""
+
+        def result(operation: Operation) -> R:
+            self.engine.wait(operation)
+            return self.finish()
+
+        self.request.owner = self.hold()
+        self.engine.submit(self.request, lambda operation: on_done(functools.partial(result, operation)))
 
 
 class Handle(Generic[R]):

@@ -44,6 +44,12 @@ def check_name(name: object) -> None:
         name.encode()  # Raises for a lone surrogate, which the native core could not read.
 
 
+def check_scales(prescale: float, postscale: float) -> tuple[float, float]:
+    if not (math.isfinite(prescale) and math.isfinite(postscale)):
+        raise ValueError(f"prescale_factor and postscale_factor must be finite, not {prescale} and {postscale}.")
+    return float(prescale), float(postscale)
+
+
 def check_root(root_rank: int, ranks: Sequence[int]) -> int:
     root = operator.index(root_rank)
     if root not in ranks:
@@ -83,8 +89,7 @@ def for_reduction(
 ) -> Signature:
     kind = Kind.REDUCESCATTER if scatters else Kind.ALLREDUCE
     known_op = check_op(op)
-    if not (math.isfinite(prescale) and math.isfinite(postscale)):
-        raise ValueError(f"prescale_factor and postscale_factor must be finite, not {prescale} and {postscale}.")
+    check_scales(prescale, postscale)
     specs = describe_tensors(adapter, forms)
     for spec in specs:
         _check_reducible(spec.dtype, known_op, is_scaled=(prescale, postscale) != (1, 1))

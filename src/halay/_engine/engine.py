@@ -78,9 +78,9 @@ class Engine:
         payloads = self._run_in_rounds(None, Request(_JOIN, payload=pack_counts([time.time_ns()]))) or ()
         return max(zip(map(unpack_counts, payloads), self.members.ranks, strict=True))[1]
 
-    def submit(self, request: Request) -> Operation:
+    def submit(self, request: Request, on_done: Callable[[Operation], None] | None = None) -> Operation:
         label = self._label(request)
-        operation = Operation(Announcement(label, request.signature, request.payload), request)
+        operation = Operation(Announcement(label, request.signature, request.payload), request, on_done)
         if request.name is not None:
             self._names_in_flight[request.signature.kind, label] = operation
         self._start(operation)
@@ -203,6 +203,7 @@ class Engine:
                     if holder and holder[0] is claim:
                         del holder[0]
                         self._wheel.ring()
+                    self._rounds.call_back()  # Only now, as a callback may make the next call.
                 if not has_driven:
                     with contextlib.suppress(queue.Empty):
                         bell.get(timeout=_TICK_SECONDS if unfinished else None)

@@ -1,6 +1,7 @@
 """A request on its way through the rounds."""
 
 import time
+from collections.abc import Callable
 
 from halay._errors import HorovodInternalError
 from halay._plan.members import describe_call
@@ -9,11 +10,14 @@ from halay._request import Payloads, Request
 
 
 class Operation:
-    __slots__ = ("announcement", "began", "culprit", "error", "is_done", "payloads", "request")
+    __slots__ = ("announcement", "began", "culprit", "error", "is_done", "on_done", "payloads", "request")
 
-    def __init__(self, announcement: Announcement, request: Request) -> None:
+    def __init__(
+        self, announcement: Announcement, request: Request, on_done: "Callable[[Operation], None] | None" = None
+    ) -> None:
         self.announcement = announcement
         self.request: Request | None = request
+        self.on_done = on_done
         self.began = time.monotonic()
         self.is_done = False
         self.error: HorovodInternalError | None = None

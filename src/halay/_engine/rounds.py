@@ -14,7 +14,7 @@ from halay._transport.interface import Transport
 
 
 class Rounds:
-    """Any thread may `add`. Only the thread that drives the process set calls the rest."""
+    """Any thread may `add` and `call_back`. Only the thread that drives the process set calls the rest."""
 
     def __init__(self, transport: Transport, executor: Executor, members: Members, me: int) -> None:
         self._transport = transport
@@ -23,6 +23,7 @@ class Rounds:
         self._matcher = Matcher(members)
         self._queued: deque[Operation] = deque()
         self._posted: dict[Key, deque[Operation]] = {}
+        self._to_call_back: deque[tuple[Callable[[Operation], None], Operation]] = deque()
         # The labels of unnamed calls.
         self.numbers = itertools.count(1)
         # Every unfinished operation, oldest first.
@@ -63,18 +64,31 @@ class Rounds:
                 match.payloads if match.verdict is Verdict.RUN else None,
                 MismatchError(match.error) if match.verdict is Verdict.MISMATCH else None,
             )
-            del self.unfinished[operation]
+            self._retire(operation)
 
     def fail_all(self, make_error: Callable[[str], HorovodInternalError], culprit: int | None = None) -> None:
         for operation in list(self.unfinished):
             operation.culprit = culprit
             operation.finish(error=make_error(str(operation)))
-            del self.unfinished[operation]
+            self._retire(operation)
         self._queued.clear()
         self._posted.clear()
 
+    def call_back(self) -> None:
+        while True:
+            try:
+                on_done, operation = self._to_call_back.popleft()
+            except IndexError:
+                return
+            on_done(operation)
+
     def missing(self, operation: Operation) -> list[int]:
         return [member for member in self._matcher.missing(operation.announcement.key) if member != self._me]
+
+    def _retire(self, operation: Operation) -> None:
+        del self.unfinished[operation]
+        if operation.on_done is not None:
+            self._to_call_back.append((operation.on_done, operation))
 
     def _claim(self, key: Key) -> Operation:
         operation = self._posted[key].popleft()

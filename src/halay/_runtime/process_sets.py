@@ -90,11 +90,15 @@ def engine_of(process_set: ProcessSet) -> Engine:
     except (AttributeError, KeyError):
         pass
     current.require_member()
-    if not isinstance(process_set, ProcessSet):
-        raise TypeError(f"process_set must be a ProcessSet, as add_process_set() returns, not {process_set!r}.")
+    check_process_set(process_set)
     if process_set.process_set_id is None:
         raise ValueError(f"{process_set} is not registered. Pass it to init() or add_process_set() on every rank.")
     raise _not_included(process_set)
+
+
+def check_process_set(process_set: object) -> None:
+    if not isinstance(process_set, ProcessSet):
+        raise TypeError(f"process_set must be a ProcessSet, as add_process_set() returns, not {process_set!r}.")
 
 
 def check_ranks(process_set: ProcessSet, size: int) -> None:

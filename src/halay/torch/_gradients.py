@@ -3,19 +3,18 @@
 import functools
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from halay._api import calls
-from halay._api.compression import Compressor, NoneCompressor
+from halay._api.compression import NoneCompressor
+from halay._api.gradient_options import Reduction
 from halay._api.operands import Operands
 from halay._api.signatures import Form, for_reduction
 from halay._plan.fusion import travelling_tensors
 from halay._request import Address, Addresses, Kind, Payloads, Request
-from halay._runtime.process_sets import ProcessSet
 from halay.torch._sparse import empty_sparse, sparse_allreduce
 from halay.torch._tensors import adapter, plain_pointers
 
@@ -26,16 +25,6 @@ _DENSE = 1
 
 _GRAD = operator.attrgetter("grad")
 _FORM = operator.attrgetter("dtype", "shape")
-
-
-# Hashed by identity, as a compressor may be unhashable.
-@dataclass(frozen=True, eq=False)
-class Reduction:
-    op: int
-    predivide: float
-    compression: Compressor
-    sparse_as_dense: bool
-    process_set: ProcessSet
 
 
 @torch.no_grad()
@@ -53,8 +42,7 @@ def reduce_gradients(
         if pointers is None:
             exchange = _Exchange(parameters, reduction)
         forms = tuple(map(_FORM, grads)) if exchange is None else exchange.forms()
-        scales = (1 / reduction.predivide, reduction.predivide)
-        signature = for_reduction(adapter, False, reduction.op, *scales, forms, names, note)
+        signature = for_reduction(adapter, False, reduction.op, *reduction.scales, forms, names, note)
     if exchange is None:
         request = Request(signature, label, pointers or (), pointers or (), bytes([_DENSE]) * len(grads), owner=grads)
     else:

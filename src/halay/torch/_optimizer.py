@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import functools
-import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar, cast
@@ -13,13 +12,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from halay._api.compression import Compressor, NoneCompressor
-from halay._api.signatures import check_op
+from halay._api.gradient_options import Reduction, check_passes, check_reduction
 from halay._request import ReduceOp
 from halay._runtime.process_sets import ProcessSet, global_process_set
 from halay.torch._autograd import differentiable
 from halay.torch._compat import mark_as_hooked, reattach_scheduler, runs_eagerly
-from halay.torch._gradients import Reduction
-from halay.torch._optimizer_arguments import check_compression, check_groups, check_names, check_passes, name_all
+from halay.torch._optimizer_arguments import check_names, name_all
 from halay.torch._reducer import Reducer, owner_of
 
 _Optimizer = TypeVar("_Optimizer", bound=Optimizer)
@@ -49,22 +47,14 @@ def DistributedOptimizer(
     """
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"Expected a torch.optim.Optimizer, got {type(optimizer).__name__}.")
-    if not isinstance(process_set, ProcessSet):
-        raise TypeError(f"process_set must be a ProcessSet, as add_process_set() returns, not {process_set!r}.")
-    check_compression(compression)
     check_passes(backward_passes_per_step)
-    if check_op(op) is not ReduceOp.Average and gradient_predivide_factor != 1:
-        raise ValueError("gradient_predivide_factor works only with op=hvd.Average.")
-    if not 0 < gradient_predivide_factor < math.inf:
-        raise ValueError(f"gradient_predivide_factor must be above 0, not {gradient_predivide_factor}.")
-    if num_groups:
-        warnings.warn("`num_groups` is deprecated. Use `groups`.", DeprecationWarning, stacklevel=2)
-    check_groups(num_groups if groups is None else groups)
+    reduction = check_reduction(
+        op, gradient_predivide_factor, compression, sparse_as_dense, process_set, num_groups, groups
+    )
     names = {} if named_parameters is None else check_names(named_parameters, optimizer)
 
     ranks = tuple(process_set.ranks) if process_set is not global_process_set else ()
     _created[ranks] += process_set.included()
-    reduction = Reduction(op, float(gradient_predivide_factor), compression, bool(sparse_as_dense), process_set)
     return _distribute(optimizer, names, reduction, backward_passes_per_step, _created[ranks])
 
 

@@ -19,30 +19,6 @@ def name_all(optimizer: Optimizer, known: dict[Tensor, str]) -> dict[Tensor, str
     return names
 
 
-def check_compression(compression: object) -> None:
-    if not (hasattr(compression, "compress") and hasattr(compression, "decompress")):
-        raise TypeError(
-            f"compression must have compress() and decompress(), as hvd.Compression.fp16 has, not be {compression!r}."
-        )
-
-
-def check_passes(passes: int) -> int:
-    if passes <= 0:
-        raise ValueError(f"backward_passes_per_step must be 1 or more, not {passes}.")
-    return passes
-
-
-def check_groups(groups: int | list[list[Tensor]]) -> None:
-    if isinstance(groups, int) and groups >= 0:
-        return
-    is_nested = isinstance(groups, list) and all(isinstance(group, Iterable) for group in groups)
-    members = [member for group in groups for member in group] if is_nested else [None]  # type: ignore[union-attr]
-    if not all(isinstance(member, Tensor) for member in members):
-        raise ValueError("groups must be a non-negative integer, or a list of lists of parameters.")
-    if len(set(members)) < len(members):
-        raise ValueError("A parameter can appear only once in groups.")
-
-
 def check_names(named_parameters: Iterable[tuple[str, Tensor]], optimizer: Optimizer) -> dict[Tensor, str]:
     pairs = list(named_parameters)
     if not all(isinstance(pair, tuple) and len(pair) == 2 for pair in pairs):

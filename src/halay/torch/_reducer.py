@@ -15,13 +15,14 @@ from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
 
 from halay._api import basics
+from halay._api.gradient_options import Reduction
 from halay._errors import HorovodInternalError
 from halay._request import ReduceOp
 from halay._runtime import current
 from halay.torch._backward import listen
 from halay.torch._carry import Carry
 from halay.torch._compat import current_backward, hookable, keep_alive, runs_eagerly
-from halay.torch._gradients import Reduction, reduce_gradients
+from halay.torch._gradients import reduce_gradients
 from halay.torch._placeholders import drop_placeholders
 
 # Each parameter is reduced once, by the newest reducer that was given it. It keeps that reducer alive,
@@ -174,7 +175,7 @@ class Reducer:
             self._list(self._adopted)
         drop_placeholders(self._parameters)
         process_set = self.reduction.process_set
-        if not self._parameters or not process_set.included() or current.require_session().placement.size == 1:
+        if not self._parameters or not self.reduction.is_needed():
             self._passes = 0
             return
         label = f"gradients of optimizer {self.number}"

@@ -1,0 +1,1 @@
+"""Runs collectives for compiled graphs, which hand over an instruction and raw memory."""

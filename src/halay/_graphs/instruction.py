@@ -1,0 +1,80 @@
+"""What one collective in a graph does. It is fixed when the graph is built, and stored in it."""
+
+import enum
+import functools
+import json
+import operator
+from typing import NamedTuple
+
+from halay._api.signatures import check_name, check_op, check_scales
+from halay._request import ReduceOp
+from halay._runtime import current
+from halay._runtime.process_sets import ProcessSet, check_process_set, global_process_set
+
+
+class Action(enum.StrEnum):
+    """Each takes tensors and gives as many, except where it says otherwise."""
+
+    ALLREDUCE = enum.auto()
+    REDUCESCATTER = enum.auto()
+    BROADCAST = enum.auto()
+    # Gives one more: an int32 table of the rows that each member gave, with a row for each tensor.
+    ALLGATHER = enum.auto()
+    # Takes a tensor and int32 splits, which may be empty. Gives a tensor and the int32 splits received.
+    ALLTOALL = enum.auto()
+    # These take nothing and give an int32. The last two ask about the process set whose id is `root`.
+    BARRIER = enum.auto()
+    JOIN = enum.auto()
+    RANK = enum.auto()
+    LOCAL_RANK = enum.auto()
+    LOCAL_SIZE = enum.auto()
+    SIZE = enum.auto()
+    INCLUDED = enum.auto()
+
+
+class Instruction(NamedTuple):
+    action: Action
+    name: str | None = None
+    # Those of the process set, or None for the global one. An id could come to mean another set.
+    ranks: tuple[int, ...] | None = None
+    op: int = ReduceOp.Sum
+    prescale: float = 1.0
+    postscale: float = 1.0
+    root: int = 0
+    # One for each tensor of an allreduce or a broadcast, if they have names.
+    names: tuple[str, ...] = ()
+
+    def encode(self) -> bytes:
+        return json.dumps(self).encode()
+
+    def process_set(self) -> ProcessSet:
+        if self.ranks is None:
+            return global_process_set
+        process_set = ProcessSet(self.ranks)
+        process_set.process_set_id = current.require_session().find(self.ranks)
+        return process_set
+
+
+def instruct(
+    action: Action,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+    *,
+    op: int = ReduceOp.Sum,
+    prescale: float = 1.0,
+    postscale: float = 1.0,
+    root: int = 0,
+    names: tuple[str, ...] = (),
+) -> Instruction:
+    """Check what can be checked without the tensors, so that a mistake shows where the graph is built."""
+    check_name(name)
+    check_process_set(process_set)
+    ranks = None if process_set is global_process_set else tuple(process_set.ranks)
+    scales = check_scales(prescale, postscale)
+    return Instruction(action, name, ranks, check_op(op), *scales, operator.index(root), names)
+
+
+@functools.lru_cache(1024)
+def decode(text: bytes) -> Instruction:
+    action, name, ranks, op, prescale, postscale, root, names = json.loads(text)
+    return Instruction(Action(action), name, ranks and tuple(ranks), op, prescale, postscale, root, tuple(names))

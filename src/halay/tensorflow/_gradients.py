@@ -1,0 +1,64 @@
+"""Reduces a step's gradients in one op. The tape and all optimizers come here."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from halay._api.gradient_options import Reduction
+from halay._request import ReduceOp
+from halay.tensorflow._collectives import allreduce_all
+from halay.tensorflow._compat import is_compiling
+
+
+class GradientReducer:
+    def __init__(self, reduction: Reduction, scales_local: bool = True) -> None:
+        self._reduction = reduction
+        self._scales_local = scales_local
+        self._local: dict[int, Any] = {}
+
+    def keep_local(self, variable: Any) -> None:
+        """Leave this variable's gradient unreduced, as each rank has its own part of the model in it."""
+        self._local[identity(variable)] = variable
+
+    def is_local(self, variable: Any) -> bool:
+        return bool(self._local) and identity(variable) in self._local
+
+    def reduce(self, grads: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
+        """None stays None, and must be so on every rank."""
+        reduction, results = self._reduction, list(grads)
+        if not reduction.is_needed():
+            return results
+        shared = [index for index, variable in enumerate(variables) if not self.is_local(variable)]
+        # By position, because Keras numbers its names by what else a rank has built.
+        names = {index: f"gradient {place}" for place, index in enumerate(shared) if grads[index] is not None}
+        # XLA cannot gather a number of rows that differs between ranks, and has no sparse updates to gain.
+        is_linear = reduction.op in (ReduceOp.Sum, ReduceOp.Average)
+        densifies = reduction.sparse_as_dense or is_compiling() or not is_linear or reduction.predivide != 1
+        sent = [tf.convert_to_tensor(grads[index]) if densifies else grads[index] for index in names]
+        reduced = allreduce_all(
+            sent,
+            reduction.compression,
+            reduction.op,
+            *reduction.scales,
+            None,
+            reduction.process_set,
+            list(names.values()),
+        )
+        for index, grad in zip(names, reduced, strict=True):
+            results[index] = grad
+        if self._scales_local:
+            for index in set(range(len(grads))) - set(shared):
+                results[index] = divide(grads[index], len(reduction.process_set.ranks))
+        return results
+
+
+def identity(variable: Any) -> int:
+    """The same for a Keras variable and for the TensorFlow variable inside it."""
+    return id(getattr(variable, "handle", variable))
+
+
+def divide(grad: Any, divisor: int) -> Any:
+    if isinstance(grad, tf.IndexedSlices):
+        return tf.IndexedSlices(grad.values / divisor, grad.indices, grad.dense_shape)
+    return None if grad is None else grad / divisor

@@ -1,0 +1,160 @@
+"""Puts an instruction into a graph, or runs it at once, and gives it its gradient.
+
+Ranks must agree on which of their ops belong together, although an executor runs ops in any order it likes:
+
+- In a tf.function, ops without a name keep program order. They block, and pair by their numbers.
+- An op with a name pairs by it. It is asynchronous, so it may start at any time and holds no thread.
+- Where there is no program order, as in a session's graph, each op is given a name by order of creation.
+"""
+
+import collections
+import functools
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from halay._graphs.instruction import Action, Instruction, decode
+from halay._request import ReduceOp
+from halay._runtime.process_sets import engine_of
+from halay.tensorflow import _compat
+from halay.tensorflow._kernel import ASYNCHRONOUS_OP, BLOCKING_OP, GENERATED
+from halay.tensorflow._xla import compile_collective
+
+_WITH_ROWS = (Action.ALLGATHER, Action.ALLTOALL, Action.REDUCESCATTER)
+_WITH_TENSORS = (Action.ALLREDUCE, Action.BROADCAST, *_WITH_ROWS)
+_STACKED = {ReduceOp.Min: tf.reduce_min, ReduceOp.Max: tf.reduce_max, ReduceOp.Product: tf.reduce_prod}
+
+# For each graph, the names made up so far for each process set.
+_names_made: weakref.WeakKeyDictionary[Any, collections.Counter[object]] = weakref.WeakKeyDictionary()
+
+
+def apply(instruction: Instruction, inputs: Sequence[Any], compiles: bool = False) -> list[Any]:
+    """Takes tensors, and returns the outputs that the instruction's `Action` describes."""
+    inputs = list(inputs)
+    if tf.executing_eagerly():
+        dtypes = _output_dtypes(instruction, inputs)
+        attributes = {"Tin": [x.dtype for x in inputs], "Tout": dtypes}
+        return _compat.run_eagerly(BLOCKING_OP, [_eager_constant(instruction), *inputs], attributes, len(dtypes))
+    instruction = _name_if_unordered(instruction)
+    if compiles or _compat.is_compiling():
+        return _apply_compiled(instruction, inputs)
+    return _apply_in_graph(instruction, inputs)
+
+
+def _constant(instruction: Instruction) -> Any:
+    with tf.device("/cpu:0"):
+        return tf.constant(np.frombuffer(instruction.encode(), np.uint8), name="instruction")
+
+
+_eager_constant = functools.lru_cache(256)(_constant)
+
+
+def _output_dtypes(instruction: Instruction, inputs: list[Any]) -> list[Any]:
+    has_counts = instruction.action is Action.ALLGATHER or instruction.action not in _WITH_TENSORS
+    return [x.dtype.base_dtype for x in inputs] + [tf.int32] * has_counts
+
+
+def _name_if_unordered(instruction: Instruction) -> Instruction:
+    unordered = [graph for graph in _compat.enclosing_graphs() if not _compat.keeps_program_order(graph)]
+    if not unordered or instruction.name is not None or instruction.action not in _WITH_TENSORS:
+        return instruction
+    made = _names_made.setdefault(unordered[-1], collections.Counter())
+    made[instruction.ranks] += 1
+    return instruction._replace(name=f"{GENERATED}{made[instruction.ranks]}")
+
+
+def _apply_in_graph(instruction: Instruction, inputs: list[Any]) -> list[Any]:
+    graph = tf.compat.v1.get_default_graph()
+    op_type = BLOCKING_OP if instruction.name is None else ASYNCHRONOUS_OP
+    dtypes = _output_dtypes(instruction, inputs)
+    attributes = {
+        key: tf.compat.v1.AttrValue(list={"type": [dtype.as_datatype_enum for dtype in value]})
+        for key, value in (("Tin", [x.dtype.base_dtype for x in inputs]), ("Tout", dtypes))
+    }
+    with tf.name_scope(f"Halay{instruction.action.title()}"), tf.device("/cpu:0"):
+        operands = [_constant(instruction), *(tf.convert_to_tensor(x, x.dtype.base_dtype) for x in inputs)]
+        op = _compat.create_op(graph, op_type, operands, dtypes, attributes)
+    if op_type == ASYNCHRONOUS_OP:
+        _compat.exempt_from_program_order(op)
+    for index, output in enumerate(op.outputs):
+        if instruction.action not in _WITH_TENSORS:
+            output.set_shape([])
+        elif index < len(inputs) and inputs[index].shape.rank is not None:
+            shape = inputs[index].shape.as_list()
+            output.set_shape([None, *shape[1:]] if instruction.action in _WITH_ROWS else shape)
+    return list(op.outputs)
+
+
+def _apply_compiled(instruction: Instruction, inputs: list[Any]) -> list[Any]:
+    @tf.custom_gradient
+    def collective(*operands: Any) -> tuple[list[Any], Any]:
+        outputs = compile_collective(instruction, list(operands))
+        # The backward pass is compiled too, even where it is traced outside the compiled function.
+        return outputs, lambda *grads: _backward(instruction, operands, outputs, grads, compiles=True)
+
+    return list(collective(*inputs)) if inputs else compile_collective(instruction, inputs)
+
+
+def _backward(
+    instruction: Instruction, inputs: Sequence[Any], outputs: Sequence[Any], grads: Sequence[Any], compiles: bool
+) -> list[Any]:
+    """The scales are Horovod's, as in `halay.torch._autograd`."""
+    chosen = [index for index, x in enumerate(inputs) if x.dtype.is_floating or x.dtype.is_complex]
+    if not chosen:
+        return [None] * len(inputs)
+    upstream = [tf.zeros_like(outputs[i]) if grads[i] is None else tf.convert_to_tensor(grads[i]) for i in chosen]
+    engine = engine_of(instruction.process_set())
+    action, name, ranks, op, prescale, postscale, root, _ = instruction
+    if name is not None:
+        # A made-up name is not passed on, as the gradient of one op may be taken twice in a graph.
+        name = None if name.startswith(GENERATED) else f"gradient of {name}"
+
+    def collective(action: Action, tensors: list[Any], *settings: Any, suffix: str = "") -> list[Any]:
+        return apply(Instruction(action, name and name + suffix, ranks, *settings), tensors, compiles)
+
+    is_linear = op not in _STACKED
+    if action is Action.ALLREDUCE:
+        found = collective(action, upstream, *((op, prescale) if is_linear else (ReduceOp.Sum, 1.0)), postscale)
+    elif action is Action.REDUCESCATTER:
+        factor = postscale * (prescale if is_linear else 1) * (1 if op == ReduceOp.Average else len(engine.members))
+        found = collective(Action.ALLGATHER, [grad * factor for grad in upstream])[:-1]
+    elif action is Action.ALLTOALL:
+        (back, _), x = collective(action, [upstream[0], tf.zeros(0, tf.int32) if compiles else outputs[1]]), inputs[0]
+        found = [tf.concat([back, tf.zeros_like(x[tf.shape(back)[0] :])], 0)]  # Rows beyond the splits were not sent.
+    else:
+        found = collective(Action.ALLREDUCE, upstream, ReduceOp.Average)
+        if action is Action.ALLGATHER:
+            found = [
+                _own_rows(mean, inputs[i], outputs[-1][i], engine.me) for i, mean in zip(chosen, found, strict=True)
+            ]
+        elif engine.members.ranks[engine.me] != root:
+            # Not zeros_like: the allreduce must stay in the graph, and in that of a second derivative.
+            found = [tf.where(False, mean, tf.zeros_like(mean)) for mean in found]
+
+    if not is_linear:
+        # Repeats the reduction on all ranks' inputs, so that ties and zeros are treated as TensorFlow treats them.
+        stacks = collective(Action.ALLGATHER, [inputs[i][tf.newaxis] for i in chosen], suffix=" (inputs)")[:-1]
+        with tf.GradientTape() as tape:
+            tape.watch(stacks)
+            reduced = [_STACKED[ReduceOp(op)](stack * prescale, axis=0) for stack in stacks]
+        found = [grad[engine.me] for grad in tape.gradient(reduced, stacks, found)]
+    by_index = {index: tf.ensure_shape(grad, inputs[index].shape) for index, grad in zip(chosen, found, strict=True)}
+    return [by_index.get(index) for index in range(len(inputs))]
+
+
+def _own_rows(gathered: Any, own: Any, rows: Any, me: int) -> Any:
+    """The size is taken from `own`, because XLA must know it when it compiles."""
+    shape = tf.shape(own)
+    return tf.slice(gathered, tf.concat([[tf.reduce_sum(rows[:me])], tf.zeros_like(shape[1:])], 0), shape)
+
+
+def _gradient_of_op(op: Any, *grads: Any) -> list[Any]:
+    text, *inputs = op.inputs
+    return [None, *_backward(decode(tf.get_static_value(text).tobytes()), inputs, op.outputs, grads, compiles=False)]
+
+
+tf.RegisterGradient(BLOCKING_OP)(_gradient_of_op)
+tf.RegisterGradient(ASYNCHRONOUS_OP)(_gradient_of_op)

@@ -1,0 +1,167 @@
+"""DistributedOptimizer, and its form for the optimizers of tf.compat.v1.train."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from halay._api.compression import Compressor, NoneCompressor
+from halay._api.gradient_options import check_passes, check_reduction
+from halay._request import ReduceOp
+from halay._runtime.process_sets import ProcessSet, global_process_set
+from halay.tensorflow._gradients import GradientReducer, divide, identity
+
+v1 = tf.compat.v1
+
+
+def DistributedOptimizer(
+    optimizer: Any,
+    name: str | None = None,
+    use_locking: bool = False,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Compressor = NoneCompressor,
+    sparse_as_dense: bool = False,
+    backward_passes_per_step: int = 1,
+    op: int = ReduceOp.Average,
+    gradient_predivide_factor: float = 1.0,
+    average_aggregated_gradients: bool = False,
+    num_groups: int = 0,
+    groups: int | list[list[Any]] | None = None,
+    process_set: ProcessSet = global_process_set,
+    scale_local_gradients: bool = True,
+) -> Any:
+    """An optimizer that applies gradients reduced over the ranks. Takes a tf.compat.v1.train or Keras optimizer.
+
+    With `backward_passes_per_step`, gradients are added up locally, and reduced and applied that seldom.
+    `average_aggregated_gradients` then divides them by that number.
+    """
+    if not isinstance(optimizer, v1.train.Optimizer):
+        from halay.tensorflow import keras
+
+        return keras.DistributedOptimizer(
+            optimizer,
+            name,
+            device_dense,
+            device_sparse,
+            compression,
+            sparse_as_dense,
+            gradient_predivide_factor,
+            op,
+            backward_passes_per_step,
+            average_aggregated_gradients,
+            num_groups,
+            groups,
+            process_set,
+            scale_local_gradients,
+        )
+    reduction = check_reduction(
+        op, gradient_predivide_factor, compression, sparse_as_dense, process_set, num_groups, groups
+    )
+    if check_passes(backward_passes_per_step) > 1 and v1.executing_eagerly_outside_functions():
+        raise ValueError(
+            "With a tf.compat.v1.train optimizer, backward_passes_per_step works only in a session's graph. "
+            "Use a Keras optimizer."
+        )
+    if isinstance(optimizer, _DistributedOptimizer):
+        optimizer = optimizer._optimizer
+    divisor = backward_passes_per_step if average_aggregated_gradients else 1
+    reducer = GradientReducer(reduction, scale_local_gradients)
+    name = name or f"Distributed{type(optimizer).__name__}"
+    return _DistributedOptimizer(optimizer, name, use_locking, reducer, backward_passes_per_step, divisor)
+
+
+class _DistributedOptimizer(v1.train.Optimizer):
+    def __init__(
+        self, optimizer: Any, name: str, use_locking: bool, reducer: GradientReducer, passes: int, divisor: int
+    ) -> None:
+        super().__init__(use_locking, name)
+        self._optimizer = optimizer
+        self._reducer = reducer
+        self._passes = passes
+        self._divisor = divisor
+        # For each variable that compute_gradients() has covered: whether its gradient is due, if it accumulates.
+        self._is_due: dict[int, Any] = {}
+
+    def register_local_var(self, var: Any) -> None:
+        """Leave this variable's gradient unreduced."""
+        self._reducer.keep_local(var)
+
+    def compute_gradients(self, *arguments: Any, **keywords: Any) -> list[tuple[Any, Any]]:
+        pairs, is_due = self._reduce(self._optimizer.compute_gradients(*arguments, **keywords))
+        self._is_due.update({identity(variable): is_due for _, variable in pairs})
+        return pairs
+
+    def apply_gradients(
+        self, grads_and_vars: Iterable[tuple[Any, Any]], global_step: Any = None, name: str | None = None
+    ) -> Any:
+        pairs = list(grads_and_vars)
+        covered = [identity(variable) in self._is_due for _, variable in pairs]
+        if not any(covered):  # They come from tf.gradients or a tape, and are still this rank's own.
+            pairs, is_due = self._reduce(pairs)
+        elif all(covered):
+            is_due = self._is_due[identity(pairs[0][1])]
+        else:
+            raise ValueError(
+                f'The gradient of "{pairs[covered.index(False)][1].name}" did not come from compute_gradients(), '
+                "unlike the others, so it is not reduced. Compute them all there, or none."
+            )
+        if tf.executing_eagerly():
+            self._is_due.clear()
+        if is_due is None:
+            return self._optimizer.apply_gradients(pairs, global_step=global_step, name=name)
+        # The step counts every pass, as in Horovod.
+        return tf.cond(
+            is_due,
+            lambda: tf.group(self._optimizer.apply_gradients(pairs, global_step=global_step)),
+            lambda: tf.no_op() if global_step is None else tf.group(v1.assign_add(global_step, 1)),
+            name=name,
+        )
+
+    def get_slot(self, var: Any, name: str) -> Any:
+        return self._optimizer.get_slot(var, name)
+
+    def get_slot_names(self) -> Any:
+        return self._optimizer.get_slot_names()
+
+    def variables(self) -> Any:
+        return self._optimizer.variables()
+
+    def _reduce(self, pairs: Sequence[tuple[Any, Any]]) -> tuple[list[tuple[Any, Any]], Any]:
+        grads, variables = [grad for grad, _ in pairs], [variable for _, variable in pairs]
+        if self._passes == 1:
+            return list(zip(self._reducer.reduce(grads, variables), variables, strict=True)), None
+
+        present = [index for index, grad in enumerate(grads) if grad is not None]
+        is_due, totals = self._accumulate([grads[index] for index in present], [variables[index] for index in present])
+
+        def reduce() -> list[Any]:
+            reduced = self._reducer.reduce(totals, [variables[index] for index in present])
+            return [divide(grad, self._divisor) for grad in reduced]
+
+        for index, grad in zip(present, tf.cond(is_due, reduce, lambda: totals), strict=True):
+            grads[index] = grad
+        return list(zip(grads, variables, strict=True)), is_due
+
+    def _accumulate(self, grads: list[Any], variables: list[Any]) -> tuple[Any, list[Any]]:
+        """Whether this pass completes a step, and the sums over the step's passes so far."""
+
+        def local_variable(shape: Any, dtype: Any) -> Any:
+            # Local ones are neither saved nor broadcast.
+            with tf.init_scope():
+                keys = [v1.GraphKeys.LOCAL_VARIABLES]
+                return v1.Variable(tf.zeros(shape, dtype), False, keys, name="accumulated", use_resource=True)
+
+        passes = local_variable([], tf.int64).assign_add(1)
+        is_due = tf.equal(passes % self._passes, 0)
+        totals = []
+        for grad, variable in zip(grads, variables, strict=True):
+            held = local_variable(variable.shape, variable.dtype.base_dtype)
+            total = held + tf.convert_to_tensor(grad)
+            with tf.control_dependencies(
+                [held.assign(tf.where(is_due, tf.zeros_like(total), total), read_value=False)]
+            ):
+                totals.append(tf.identity(total))
+        # Fetching `is_due` alone must run the pass too, or the branch that skips the update would lose it.
+        with tf.control_dependencies(totals):
+            return tf.identity(is_due), totals

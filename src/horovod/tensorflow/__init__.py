@@ -1,0 +1,1 @@
+from halay.tensorflow import *  # noqa: F403

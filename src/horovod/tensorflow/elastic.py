@@ -1,0 +1,1 @@
+from halay.tensorflow.elastic import __getattr__ as __getattr__
