@@ -1,0 +1,68 @@
+"""Every use of JAX's private API. tests/jax/test_compat.py pins each."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+try:
+    import jax
+except ModuleNotFoundError as error:
+    if error.name != "jax":
+        raise
+    raise ModuleNotFoundError("halay.jax needs JAX. Run `pip install jax`.", name="jax") from None
+
+from jax._src import callback, core, dispatch, effects, ffi
+from jax._src.interpreters import mlir
+
+
+def declare_ordered(effect_type: type[Any]) -> None:
+    """JAX then passes a token from each use of the effect to the next, within and between computations."""
+    for allowed in (
+        effects.ordered_effects,
+        effects.lowerable_effects,
+        effects.control_flow_allowed_effects,
+        effects.custom_derivatives_allowed_effects,
+        effects.remat_allowed_effects,
+    ):
+        allowed.add_type(effect_type)
+
+
+def emit_custom_call(ctx: Any, effect: Any, target: str, operands: Sequence[Any], **attributes: Any) -> list[Any]:
+    """The effect's token is the call's last operand and last result."""
+    with_token = ctx.replace(
+        avals_in=[*ctx.avals_in, core.abstract_token], avals_out=[*ctx.avals_out, core.abstract_token]
+    )
+    lower = ffi.ffi_lowering(target, has_side_effect=True)
+    *results, token = lower(with_token, *operands, ctx.tokens_in.get(effect), **attributes)
+    _pass_on(ctx, effect, token)
+    return results
+
+
+def emit_callback(ctx: Any, effect: Any, function: Callable[..., Any], operands: Sequence[Any]) -> list[Any]:
+    """`function` takes and returns NumPy arrays."""
+    results, token, _ = callback.emit_python_callback(
+        ctx, function, ctx.tokens_in.get(effect), list(operands), ctx.avals_in, ctx.avals_out, has_side_effect=True
+    )
+    _pass_on(ctx, effect, token)
+    return list(results)
+
+
+def _pass_on(ctx: Any, effect: Any, token: Any) -> None:
+    ctx.set_tokens_out(ctx.tokens_in.update_tokens(mlir.TokenSet({effect: token})))
+
+
+def wait_for(effect: Any) -> None:
+    """Wait for this thread's computations with the effect. If one failed, raise its error, and only this once."""
+    tokens = dispatch.runtime_tokens
+    if effect not in tokens.current_tokens:
+        return
+    try:
+        tokens.current_tokens[effect].block_until_ready()
+    except jax.errors.JaxRuntimeError:
+        # A failed computation spoils all its tokens, and a spoilt token fails every computation that takes it.
+        for token in (*tokens.current_tokens.values(), *tokens.output_runtime_tokens.values()):
+            with contextlib.suppress(jax.errors.JaxRuntimeError):
+                token.block_until_ready()
+        tokens.clear()
+        raise
+    del tokens.current_tokens[effect]
