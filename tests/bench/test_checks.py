@@ -7,8 +7,8 @@ from halay._bench.rank import WrongResult
 from halay._bench.rank.allreduce import check_sum
 from halay._bench.rank.backends import Backend
 from halay._bench.rank.lockstep import Lockstep
-from halay._bench.rank.models import MODELS
-from halay._bench.rank.training import Trainers
+from halay._bench.rank.torch_models import MODELS
+from halay._bench.rank.torch_training import TorchBlocks
 
 
 @pytest.mark.parametrize(
@@ -35,7 +35,7 @@ def test_an_optimizer_that_skips_the_exchange_is_caught(tmp_path):
             return model, optimizer
 
     with pytest.raises(WrongResult, match="gradient of 0.weight"):
-        Trainers("conv", Idle(), Lockstep(tmp_path / "counters", 0, 1))
+        TorchBlocks("conv", Idle(), Lockstep(tmp_path / "counters", 0, 1))
 
 
 def test_the_models_are_those_that_the_docs_describe():

@@ -12,7 +12,8 @@ from tests.bench.fake_mpi import HYDRA, install_fake_mpi
 from tests.requirements import unavailable
 
 BENCH = [sys.executable, "-m", "halay", "bench"]
-WITHOUT_TORCH = "import sys; sys.modules['torch'] = None\n"
+NO_TORCH = "import sys; sys.modules['torch'] = None\n"
+NO_FRAMEWORK = f"{NO_TORCH}sys.modules['tensorflow'] = None\n"
 
 
 def bench(folder, arguments, prefix=(), environment=None):
@@ -39,7 +40,7 @@ def names(rows):
 
 
 def test_measures_allreduce_and_training_beside_gloo(tmp_path):
-    finished, results = bench(tmp_path, "--peers=gloo --sizes=4,1MiB --models=conv,deep")
+    finished, results = bench(tmp_path, "--parts=allreduce,training --peers=gloo --sizes=4,1MiB --models=conv,deep")
     assert finished.returncode == 0, finished.stdout
     assert [(row["size"], row["contestant"], len(row["seconds"]["repeats"])) for row in results["allreduce"]] == [
         (size, name, 2) for size in (4, 1 << 20) for name in ("halay.torch", "halay.numpy", "Gloo", "copy")
@@ -54,13 +55,37 @@ def test_measures_allreduce_and_training_beside_gloo(tmp_path):
     assert "[4/4] training the deep model" in finished.stderr
 
 
+def test_measures_tensorflow_without_torch(tmp_path):
+    environment = at_start_up(tmp_path, NO_TORCH)
+    finished, results = bench(tmp_path, "--parts=tape,fit --peers=none --models=conv", (), environment)
+    assert finished.returncode == 0, finished.stdout
+    assert [(row["part"], row["contestant"]) for row in results["training"]] == [
+        (part, name) for part in ("tape", "fit") for name in ("halay.tensorflow", "TensorFlow control")
+    ]
+    assert results["absent"] == []
+    fit_table = finished.stdout.partition("Training with Keras fit.")[2]
+    assert f"{results['training'][2]['efficiency']['median']:.2f} (" in fit_table
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("has_tf_keras", [True, False])
+def test_measures_beside_the_mirrored_strategy(tmp_path, isolated, has_tf_keras):
+    environment = at_start_up(tmp_path, NO_TORCH + ("" if has_tf_keras else "sys.modules['tf_keras'] = None"))
+    finished, results = bench(tmp_path, "--parts=tape,fit --peers=mirrored --models=conv", isolated, environment)
+    assert finished.returncode == 0, finished.stdout
+    parts = [row["part"] for row in results["training"] if row["contestant"] == "MultiWorkerMirrored"]
+    assert parts == (["tape", "fit"] if has_tf_keras else ["tape"])
+    assert "does not work with Keras 3" in finished.stdout
+    assert ("so it runs on tf_keras" if has_tf_keras else "pip install tf_keras") in finished.stdout
+
+
 @pytest.mark.parametrize(
     ("ranks", "peers", "families"),
     [(2, "mpich,openmpi", {"MPICH", "Open MPI"}), (4, "openmpi", {"Open MPI"})],
 )
 def test_measures_beside_mpi(tmp_path, isolated, ranks, peers, families):
     arguments = f"-np {ranks} --parts=allreduce --peers={peers} --sizes=4,64KiB"
-    finished, results = bench(tmp_path, arguments, isolated, at_start_up(tmp_path, WITHOUT_TORCH))
+    finished, results = bench(tmp_path, arguments, isolated, at_start_up(tmp_path, NO_FRAMEWORK))
     for absence in results["absent"]:
         if absence["key"] in peers.split(","):
             unavailable(absence["reason"])
@@ -71,7 +96,7 @@ def test_measures_beside_mpi(tmp_path, isolated, ranks, peers, families):
 def test_names_a_peer_that_fails_and_goes_on(tmp_path, isolated):
     pytest.importorskip("mpi4py")
     folder = install_fake_mpi(tmp_path / "mpi", HYDRA.format("0.1"), "libmpi.so.12")
-    environment = at_start_up(tmp_path, WITHOUT_TORCH) | {"PATH": f"{folder}:{os.environ['PATH']}"}
+    environment = at_start_up(tmp_path, NO_FRAMEWORK) | {"PATH": f"{folder}:{os.environ['PATH']}"}
     finished, results = bench(tmp_path, "--parts=allreduce --peers=mpich --sizes=4", isolated, environment)
     assert finished.returncode == 1
     assert "Failed: MPICH 0.1: its launcher exited with code 3\n    no fabric" in finished.stdout
@@ -79,10 +104,11 @@ def test_names_a_peer_that_fails_and_goes_on(tmp_path, isolated):
 
 
 def test_names_the_peers_that_it_lacks(tmp_path):
-    environment = at_start_up(tmp_path, f"{WITHOUT_TORCH}sys.modules['mpi4py'] = None")
+    environment = at_start_up(tmp_path, f"{NO_FRAMEWORK}sys.modules['mpi4py'] = None")
     finished, results = bench(tmp_path, "--sizes=4", environment=environment)
     assert finished.returncode == 0
     assert "Not measured: gloo: PyTorch is not installed" in finished.stdout
+    assert "Not measured: halay.tensorflow: TensorFlow is not installed" in finished.stdout
     assert "Not measured: openmpi: mpi4py is not installed" in finished.stdout
     assert names(results["allreduce"]) == {"halay.numpy", "copy"}
     assert bench(tmp_path, "--sizes=4 --peers=gloo", environment=environment)[0].returncode == 1
@@ -99,7 +125,7 @@ def test_a_contestant_that_goes_wrong_gets_no_figure_at_any_size(tmp_path, fault
         f"hvd.allreduce_ = lambda values, op: real(values, op=op) if len(values) == 1 else {fault}\n"
     )
     timeout = 5 if "sleep" in fault else 120
-    environment = at_start_up(tmp_path, WITHOUT_TORCH + sabotage)
+    environment = at_start_up(tmp_path, NO_FRAMEWORK + sabotage)
     finished, results = bench(tmp_path, f"--peers=none --sizes=4,8 --timeout={timeout}", (), environment)
     assert finished.returncode == 1
     assert cause in results["failures"]["halay.numpy"]
@@ -112,7 +138,7 @@ def test_nothing_outlives_an_interrupted_run(tmp_path, isolated, ending):
     scratch.mkdir()
     with subprocess.Popen(
         [*isolated, *BENCH, "--sizes=4", "--turn-seconds=600"],
-        env={**os.environ, **at_start_up(tmp_path, WITHOUT_TORCH), "TMPDIR": str(scratch)},
+        env={**os.environ, **at_start_up(tmp_path, NO_FRAMEWORK), "TMPDIR": str(scratch)},
         stderr=subprocess.PIPE,
         text=True,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),

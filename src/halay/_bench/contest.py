@@ -17,9 +17,11 @@ class Contest:
         self._contestants = contestants
         self._jobs = jobs
         self.failures: dict[str, str] = {}
+        self.withdrawals: dict[tuple[str, str], str] = {}  # why a contestant can't do a part
 
     def entered_in(self, part: str) -> list[str]:
-        return [contestant.name for contestant in self._contestants if part in contestant.parts]
+        names = [contestant.name for contestant in self._contestants if part in contestant.parts]
+        return [name for name in names if (name, part) not in self.withdrawals]
 
     def take_turns(self, names: Sequence[str], turn: Callable[[str, Job], T]) -> dict[str, T]:
         results = {}

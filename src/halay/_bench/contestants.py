@@ -1,8 +1,11 @@
 """Who takes part, and how each contestant's ranks are started."""
 
 import enum
+import fcntl
 import importlib.metadata
 import importlib.util
+import socket
+import struct
 import sys
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -11,9 +14,17 @@ from halay._bench import mpi
 from halay._config import usable_cores
 from halay._version import VERSION
 
-PARTS = ("allreduce", "training")
-PEERS = ("gloo", *mpi.FAMILIES)
+TRAINING_PARTS = ("training", "tape", "fit")  # PyTorch, then TensorFlow's two styles
+PARTS = ("allreduce", *TRAINING_PARTS)
+PEERS = ("gloo", *mpi.FAMILIES, "mirrored")
 _INSTALL_EXTRA = 'In Halay\'s source folder, run: pip install ".[bench]"'
+_TENSORFLOW_ENVIRONMENT = {
+    "KERAS_BACKEND": "tensorflow",
+    "TF_USE_LEGACY_KERAS": "0",
+    "CUDA_VISIBLE_DEVICES": "",
+    "no_grpc_proxy": "127.0.0.1",
+}
+_SIOCGIFFLAGS, _IFF_UP, _IFF_LOOPBACK = 0x8913, 0x1, 0x8
 
 
 class Role(enum.StrEnum):
@@ -43,26 +54,55 @@ class Absence:
 def line_up(ranks: int, parts: Collection[str], peers: Collection[str]) -> tuple[list[Contestant], list[Absence]]:
     """The contestants that this machine can run, Halay's first, and those that it can't."""
     launcher = (sys.executable, "-m", "halay", "run", "-np", str(ranks))
-    allreduce, training = (tuple({part} & set(parts)) for part in PARTS)
+    allreduce, training, tape, fit = (tuple({part} & set(parts)) for part in PARTS)
     present: list[Contestant] = []
     absent: list[Absence] = []
 
     torch = _installed_version("torch")
     if torch:
-        present.append(Contestant("halay.torch", Role.HALAY, "halay.torch", tuple(parts), VERSION, launcher))
-    else:
+        present.append(Contestant("halay.torch", Role.HALAY, "halay.torch", allreduce + training, VERSION, launcher))
+    elif allreduce or training:
         lacking = ["halay.torch", *({"gloo"} & set(peers))]
         absent += [Absence(key, f"PyTorch is not installed. {_INSTALL_EXTRA}") for key in lacking]
     present.append(Contestant("halay.numpy", Role.HALAY, "halay.numpy", allreduce, VERSION, launcher))
     if torch and "gloo" in peers:
         loopback = {"GLOO_SOCKET_IFNAME": "lo"}
-        present.append(Contestant("Gloo", Role.PEER, "gloo", tuple(parts), torch, launcher, loopback))
+        present.append(Contestant("Gloo", Role.PEER, "gloo", allreduce + training, torch, launcher, loopback))
     if allreduce:
         _add_mpis([family for family in mpi.FAMILIES if family in peers], ranks, present, absent)
     present.append(Contestant("copy", Role.REFERENCE, "copy", allreduce, "", launcher))
     if torch:
         present.append(Contestant("control", Role.REFERENCE, "control", training, "", launcher))
+    if tape or fit:
+        _add_tensorflow(tape + fit, "mirrored" in peers, launcher, present, absent)
     return [contestant for contestant in present if contestant.parts], absent
+
+
+def _add_tensorflow(
+    parts: tuple[str, ...], with_peer: bool, launcher: tuple[str, ...], present: list[Contestant], absent: list[Absence]
+) -> None:
+    def enter(name: str, role: Role, backend: str, version: str) -> None:
+        present.append(Contestant(name, role, backend, parts, version, launcher, _TENSORFLOW_ENVIRONMENT))
+
+    if not (tensorflow := _installed_version("tensorflow")):
+        lacking = ["halay.tensorflow", *(["mirrored"] if with_peer else [])]
+        absent += [Absence(key, "TensorFlow is not installed. Run: pip install tensorflow") for key in lacking]
+        return
+    enter("halay.tensorflow", Role.HALAY, "halay.tensorflow", f"{VERSION}, {tensorflow}, {_installed_version('keras')}")
+    if with_peer and _has_only_loopback():
+        enter("MultiWorkerMirrored", Role.PEER, "mirrored", tensorflow)
+    elif with_peer:
+        reason = "its server takes work from any network, with no password, so it runs only where there is none."
+        command = "unshare --net --map-root-user sh -c 'ip link set lo up && exec halay bench'"
+        absent.append(Absence("mirrored", f"{reason} Run: {command}"))
+    enter("TensorFlow control", Role.REFERENCE, "tensorflow control", "")
+
+
+def _has_only_loopback() -> bool:
+    with socket.socket(socket.AF_UNIX) as handle:
+        requests = (struct.pack("40s", name.encode()) for _, name in socket.if_nameindex())
+        flags = [struct.unpack_from("16xH", fcntl.ioctl(handle, _SIOCGIFFLAGS, each))[0] for each in requests]
+    return all(each & _IFF_LOOPBACK for each in flags if each & _IFF_UP)
 
 
 def _add_mpis(families: list[str], ranks: int, present: list[Contestant], absent: list[Absence]) -> None:

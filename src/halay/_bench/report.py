@@ -8,6 +8,7 @@ from halay._bench.contestants import Role
 from halay._bench.figures import Figure
 from halay._bench.run import Results
 from halay._bench.sizes import format_size
+from halay._bench.training import STYLES, TrainingResult
 
 _Cell = tuple[str, str, str]  # row, column, text
 
@@ -46,18 +47,25 @@ def _allreduce_paragraphs(results: Results) -> Iterator[str]:
 
 
 def _training_paragraphs(results: Results) -> Iterator[str]:
-    rows = results.training
-    if not rows:
+    if not results.training:
         return
     yield (
         "Training efficiency: the step time without communication divided by that with it, and its range.\n"
-        'Gloo runs DistributedDataParallel. "control" exchanges nothing, so its distance from 1 is noise.'
+        "A control exchanges nothing, so its distance from 1 is noise."
     )
+    for part, style in STYLES.items():
+        if rows := [row for row in results.training if row.part == part]:
+            remarks = dict.fromkeys(f"{row.contestant} {row.remark}" for row in rows if row.remark)
+            yield "\n".join([f"Training {style}.", *remarks])
+            yield _training_table(rows)
+
+
+def _training_table(rows: Sequence[TrainingResult]) -> str:
     cells = [(row.contestant, row.model, _with_range(row.efficiency)) for row in rows]
     for model in dict.fromkeys(row.model for row in rows):
         alone = Figure.of([row.seconds_alone.median for row in rows if row.model == model])
         cells.append(("step alone", model, f"{_number(alone.median * 1e3)} ms"))
-    yield _table(cells)
+    return _table(cells)
 
 
 def _number(value: float) -> str:

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from halay._bench.allreduce import AllreduceRatio, AllreduceResult, compare_with_first, measure_allreduce
 from halay._bench.contest import open_contest
-from halay._bench.contestants import Absence, Contestant, line_up
+from halay._bench.contestants import TRAINING_PARTS, Absence, Contestant, line_up
 from halay._bench.sizes import format_size
-from halay._bench.training import TrainingResult, measure_training
+from halay._bench.training import STYLES, TrainingResult, measure_training
 from halay._config import usable_cores
 
 
@@ -55,16 +55,18 @@ def run(plan: Plan) -> Results:
     names = ", ".join(contestant.name for contestant in results.contestants)
     print(f"Starting {plan.ranks} ranks each of {names}", file=sys.stderr)
     sizes = plan.sizes if "allreduce" in plan.parts else []
-    models = plan.models if "training" in plan.parts else []
-    progress = _Progress(len(sizes) + len(models), plan.repeats)
+    entered = {part for contestant in results.contestants for part in contestant.parts}
+    trainings = [(part, model) for part in TRAINING_PARTS if part in entered for model in plan.models]
+    progress = _Progress(len(sizes) + len(trainings), plan.repeats)
     with open_contest(results.contestants, plan.ranks, plan.timeout) as contest:
         for size in sizes:
             on_repeat = progress.next_stage(f"allreduce of {format_size(size)}")
             results.allreduce += measure_allreduce(contest, size, plan.repeats, plan.turn_seconds, on_repeat)
-        for model in models:
-            on_repeat = progress.next_stage(f"training the {model} model")
-            results.training += measure_training(contest, model, plan.repeats, plan.turn_seconds, on_repeat)
+        for part, model in trainings:
+            on_repeat = progress.next_stage(f"training the {model} model {STYLES[part]}")
+            results.training += measure_training(contest, part, model, plan.repeats, plan.turn_seconds, on_repeat)
     results.failures = contest.failures
+    results.absent += [Absence(name, reason) for (name, _), reason in contest.withdrawals.items()]
     # The speed of a contestant that failed or was wrong, at any size, means nothing.
     results.allreduce = [row for row in results.allreduce if row.contestant not in contest.failures]
     results.allreduce_ratios = compare_with_first(results.allreduce)

@@ -8,25 +8,31 @@ from halay._bench.figures import Figure, ratio, samples_per_turn
 from halay._bench.job import Job
 
 MODELS = ("conv", "wide", "deep")
+STYLES = {"training": "in PyTorch", "tape": "in a TensorFlow tape loop", "fit": "with Keras fit"}
 
 
 @dataclass(frozen=True)
 class TrainingResult:
+    part: str
     contestant: str
     model: str
     seconds_alone: Figure
     seconds_together: Figure
     efficiency: Figure
+    remark: str
 
 
 def measure_training(
-    contest: Contest, model: str, repeats: int, turn_seconds: float, on_repeat: Callable[[int], None]
+    contest: Contest, part: str, model: str, repeats: int, turn_seconds: float, on_repeat: Callable[[int], None]
 ) -> list[TrainingResult]:
-    names = contest.entered_in("training")
     history: list[dict[str, tuple[float, float]]] = []
+    remarks: dict[str, str] = {}
 
-    def prepare(_: str, job: Job) -> int:
-        job.ask("prepare_training", model=model)
+    def prepare(name: str, job: Job) -> int:
+        is_ready, remarks[name] = job.ask("prepare_training", part=part, model=model)[0]
+        if not is_ready:
+            contest.withdrawals[name, part] = remarks[name]
+            return 0
         return samples_per_turn(_time(job, steps=2, together=False), turn_seconds)
 
     def turn(name: str, job: Job) -> tuple[float, float]:
@@ -35,14 +41,16 @@ def measure_training(
         seconds = {together: _time(job, steps[name], together) for together in order}
         return seconds[False], seconds[True]
 
-    steps = contest.take_turns(names, prepare)
+    steps = contest.take_turns(contest.entered_in(part), prepare)
+    names = contest.entered_in(part)
     for repeat in range(repeats):
         on_repeat(repeat)
         history.append(contest.take_turns(rotated(names, repeat), turn))
     results = []
     for name in contest.take_turns(names, lambda _, job: job.ask("check_training")):
         alone, together = zip(*(times[name] for times in history), strict=True)
-        results.append(TrainingResult(name, model, Figure.of(alone), Figure.of(together), ratio(alone, together)))
+        figures = Figure.of(alone), Figure.of(together), ratio(alone, together)
+        results.append(TrainingResult(part, name, model, *figures, remarks[name]))
     return results
 
 

@@ -73,7 +73,7 @@ def _signals_unwind() -> Iterator[None]:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="halay bench",
-        description="Measure Halay beside Gloo, MPICH and Open MPI on this machine. Lists take commas.",
+        description="Measure Halay beside Gloo, MPICH, Open MPI and tf.distribute on this machine. Lists take commas.",
     )
 
     def add(flag: str, metavar: str, parse: Callable[[str], object], default: str | None, text: str) -> None:

@@ -8,21 +8,19 @@ import socket
 import sys
 import threading
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from halay._bench.rank import WrongResult
+from halay._bench.rank import Unsupported, WrongResult
 from halay._bench.rank.allreduce import time_allreduce
 from halay._bench.rank.backends import BACKENDS, Backend
+from halay._bench.rank.blocks import Blocks
 from halay._bench.rank.lockstep import Lockstep
-
-if TYPE_CHECKING:
-    from halay._bench.rank.training import Trainers
 
 
 class Tasks:
     """What `Job.ask` can ask for."""
 
-    _trainers: "Trainers"
+    _blocks: Blocks
 
     def __init__(self, backend: Backend, lockstep: Lockstep) -> None:
         self._backend = backend
@@ -31,16 +29,19 @@ class Tasks:
     def time_allreduce(self, size: int, calls: int, batches: int) -> list[float]:
         return time_allreduce(self._backend, self._lockstep, size, calls, batches)
 
-    def prepare_training(self, model: str) -> None:
-        from halay._bench.rank.training import Trainers  # not every contestant has torch
-
-        self._trainers = Trainers(model, self._backend, self._lockstep)
+    def prepare_training(self, part: str, model: str) -> tuple[bool, str]:
+        """Whether the contestant is ready, and a remark on how it trains or why it can't."""
+        try:
+            self._blocks = self._backend.prepare_training(part, model, self._lockstep)
+        except Unsupported as reason:
+            return False, str(reason)
+        return True, self._blocks.remark or self._backend.remark
 
     def time_training(self, steps: int, together: bool) -> float:
-        return self._trainers.time_together(steps) if together else self._trainers.time_alone(steps)
+        return self._blocks.time_together(steps) if together else self._blocks.time_alone(steps)
 
     def check_training(self) -> None:
-        self._trainers.check_weights()
+        self._blocks.check_weights()
 
 
 def main(backend_name: str, address: str, folder: Path) -> None:

@@ -1,7 +1,9 @@
 """Each contestant's way to sum and to train, through the calls that its users make."""
 
+import json
 import os
 import re
+import socket
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -10,6 +12,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from halay._bench.rank.blocks import Blocks
+from halay._bench.rank.lockstep import Lockstep
 from halay._config import read_settings
 
 if TYPE_CHECKING:
@@ -23,6 +27,7 @@ class Backend:
     """A library is imported by its own back end alone, so that no rank holds two of them."""
 
     exchanges = True
+    remark = ""  # printed with its training figures
     rank: int
     size: int
 
@@ -30,8 +35,13 @@ class Backend:
         """A call that sums `values` across the ranks, in place."""
         raise TypeError(f"{type(self).__name__} has no allreduce")
 
+    def prepare_training(self, part: str, model: str, lockstep: Lockstep) -> Blocks:
+        from halay._bench.rank.torch_training import TorchBlocks
+
+        return TorchBlocks(model, self, lockstep)
+
     def distribute(self, model: "Module", optimizer: "Optimizer") -> tuple["Module", "Optimizer"]:
-        """Makes a model and its optimizer average their gradients across the ranks."""
+        """Makes a PyTorch model and its optimizer average their gradients across the ranks."""
         raise TypeError(f"{type(self).__name__} does not train")
 
     def finish(self) -> None:
@@ -73,6 +83,8 @@ class HalayNumpy(Backend):
 
 
 class Gloo(Backend):
+    remark = "runs DistributedDataParallel."
+
     def __init__(self, folder: Path) -> None:
         import torch.distributed as dist
 
@@ -141,6 +153,67 @@ class Control(Backend):
         return model, optimizer
 
 
+class TensorFlowBackend(Backend):
+    """As it stands it changes nothing, which makes it the control."""
+
+    exchanges = False
+    strategy: Any = None
+
+    def __init__(self, folder: Path) -> None:
+        import tensorflow as tf
+
+        tf.config.threading.set_intra_op_parallelism_threads(1)
+        tf.config.threading.set_inter_op_parallelism_threads(1)
+        self.rank, self.size = _placement()
+
+    def prepare_training(self, part: str, model: str, lockstep: Lockstep) -> Blocks:
+        from halay._bench.rank.tensorflow_training import prepare
+
+        return prepare(part, model, self, lockstep)
+
+    def distribute_tape(self, tape: Any) -> Any:
+        return tape
+
+    def distribute_optimizer(self, optimizer: Any) -> Any:
+        """For `fit`."""
+        return optimizer
+
+
+class HalayTensorFlow(TensorFlowBackend):
+    exchanges = True
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        import halay.tensorflow as hvd
+
+        hvd.init()
+
+    def distribute_tape(self, tape: Any) -> Any:
+        import halay.tensorflow as hvd
+
+        return hvd.DistributedGradientTape(tape)
+
+    def distribute_optimizer(self, optimizer: Any) -> Any:
+        import halay.tensorflow.keras as hvd
+
+        return hvd.DistributedOptimizer(optimizer)
+
+
+class Mirrored(TensorFlowBackend):
+    exchanges = True
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        import tensorflow as tf
+
+        with socket.create_server(("127.0.0.1", 0)) as placeholder:
+            ports = Lockstep(folder / "ports", self.rank, self.size).gather(placeholder.getsockname()[1])
+        workers = [f"127.0.0.1:{port}" for port in ports]
+        task = {"type": "worker", "index": self.rank}
+        os.environ["TF_CONFIG"] = json.dumps({"cluster": {"worker": workers}, "task": task})
+        self.strategy = tf.distribute.MultiWorkerMirroredStrategy()
+
+
 BACKENDS: dict[str, Callable[[Path], Backend]] = {
     "halay.torch": HalayTorch,
     "halay.numpy": HalayNumpy,
@@ -148,6 +221,9 @@ BACKENDS: dict[str, Callable[[Path], Backend]] = {
     "mpi": Mpi,
     "copy": Copy,
     "control": Control,
+    "halay.tensorflow": HalayTensorFlow,
+    "mirrored": Mirrored,
+    "tensorflow control": TensorFlowBackend,
 }
 
 

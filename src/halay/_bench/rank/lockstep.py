@@ -24,8 +24,12 @@ class Lockstep:
 
     def all_hold(self, value: int) -> bool:
         """Whether every rank passed the same value."""
+        return set(self.gather(value)) == {value}
+
+    def gather(self, value: int) -> list[int]:
+        """Every rank's value, in rank order."""
         self._words[self._mine + 1] = value
         self.wait()
-        same = all(self._words[slot + 1] == value for slot in self._slots)
+        values = [self._words[slot + 1] for slot in self._slots]
         self.wait()
-        return same
+        return values

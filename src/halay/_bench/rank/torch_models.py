@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from torch import nn
 
-CLASSES = 10
+from halay._bench.rank.blocks import CLASSES
 
 
 def _conv() -> nn.Module:
