@@ -1,6 +1,7 @@
 """Carries out an instruction, and turns its errors into the status codes of TensorFlow and XLA."""
 
-import _thread
+import dataclasses
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -11,7 +12,7 @@ from halay._api.signatures import for_reduction
 from halay._errors import HorovodInternalError, MismatchError
 from halay._graphs.frames import Frame, adapter
 from halay._graphs.instruction import Action, Instruction
-from halay._request import Kind, Request
+from halay._request import Kind, Request, Signature
 from halay._runtime import current
 
 # None for success, or a code and a message.
@@ -25,11 +26,12 @@ _CODES: tuple[tuple[type[BaseException] | tuple[type[BaseException], ...], int],
     (Exception, 13),
     (BaseException, 1),
 )
+_interruptions: list[BaseException] = []
 
 
 def run(instruction: Instruction, frame: Frame) -> Status:
     """Block until the outputs are written."""
-    return _status_of(lambda: _run(instruction, frame))
+    return _status_of(lambda: carry_out(instruction, frame))
 
 
 def start(instruction: Instruction, frame: Frame, on_done: Callable[[Status], None]) -> Status:
@@ -41,18 +43,25 @@ def start(instruction: Instruction, frame: Frame, on_done: Callable[[Status], No
     return _status_of(begin)
 
 
+def raise_interruption() -> None:
+    """After an op was cancelled: raise the KeyboardInterrupt or SystemExit that could not pass through it."""
+    if _interruptions:
+        raise _interruptions.pop() from None
+
+
 def _status_of(work: Callable[[], object]) -> Status:
     try:
         work()
     except BaseException as error:
-        if isinstance(error, KeyboardInterrupt):
-            _thread.interrupt_main()  # It cannot pass through the framework, so it is raised again afterwards.
+        if not isinstance(error, Exception):
+            _interruptions[:] = [error]
         code = next(code for kinds, code in _CODES if isinstance(error, kinds))
         return code, f"{type(error).__name__}: {error}".replace("\0", "")
     return None
 
 
-def _run(instruction: Instruction, frame: Frame) -> None:
+def carry_out(instruction: Instruction, frame: Frame) -> None:
+    """As `run`, but an error is raised."""
     if instruction.action in _ANSWERS:
         frame.write_counts(0, (), [_ANSWERS[instruction.action](instruction)])
     else:
@@ -70,7 +79,7 @@ def _prepare(instruction: Instruction, frame: Frame) -> Call[Any]:
         return Call(engine, request, lambda: None, lambda: None)
     inputs = frame.inputs()
     if action is Action.REDUCESCATTER:
-        return calls.reducescatter(adapter, inputs, name, op, prescale, postscale, process_set)
+        return _named(calls.reducescatter(adapter, inputs, name, op, prescale, postscale, process_set), names)
     if action is Action.BROADCAST:
         return calls.broadcast(adapter, inputs, False, name, root, process_set, names)
 
@@ -80,16 +89,27 @@ def _prepare(instruction: Instruction, frame: Frame) -> Call[Any]:
         rows = [tensor.shape[0] for tensor in inputs if tensor.shape]
         note = f"{rows if action is Action.ALLGATHER else rows[0:1]} rows (under XLA all ranks need the same)"
     if action is Action.ALLGATHER:
-        return calls.allgather(adapter, inputs, name, process_set, note).then(
+        return _named(calls.allgather(adapter, inputs, name, process_set, note), names).then(
             lambda result: frame.write_counts(len(inputs), (len(inputs), size), itertools.chain(*result[1]))
         )
     with calls.Preparing(Kind.ALLTOALL, name, process_set):
         splits = inputs[1].read_counts()
         if splits and frame.has_fixed_shapes:
             raise ValueError("XLA needs the output's shape in advance, so alltoall cannot take splits there.")
-    return calls.alltoall(adapter, inputs[0], splits, name, process_set, note).then(
+    return _named(calls.alltoall(adapter, inputs[0], splits, name, process_set, note), names).then(
         lambda result: frame.write_counts(1, (size,), result[1])
     )
+
+
+def _named(call: Call[Any], names: tuple[str, ...]) -> Call[Any]:
+    if names:
+        call.request.signature = _with_names(call.request.signature, names)
+    return call
+
+
+@functools.lru_cache(512)
+def _with_names(signature: Signature, names: tuple[str, ...]) -> Signature:
+    return dataclasses.replace(signature, names=names)
 
 
 def _ranks_of(set_id: int) -> tuple[int, ...]:

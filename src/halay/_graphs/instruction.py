@@ -41,7 +41,7 @@ class Instruction(NamedTuple):
     prescale: float = 1.0
     postscale: float = 1.0
     root: int = 0
-    # One for each tensor of an allreduce or a broadcast, if they have names.
+    # One for each tensor, if they have names.
     names: tuple[str, ...] = ()
 
     def encode(self) -> bytes:

@@ -1,4 +1,4 @@
-"""Every use of TensorFlow's private API. tests/tensorflow/test_compat.py pins each."""
+"""Every use of TensorFlow's private API. tests/tensorflow/test_surface.py pins each."""
 
 import os
 from collections.abc import Sequence

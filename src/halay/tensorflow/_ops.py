@@ -16,12 +16,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from halay._graphs.execute import raise_interruption
 from halay._graphs.instruction import Action, Instruction, decode
 from halay._request import ReduceOp
 from halay._runtime.process_sets import engine_of
 from halay.tensorflow import _compat
 from halay.tensorflow._kernel import ASYNCHRONOUS_OP, BLOCKING_OP, GENERATED
-from halay.tensorflow._xla import compile_collective
+from halay.tensorflow._xla import compile_collective, order_handle
 
 _WITH_ROWS = (Action.ALLGATHER, Action.ALLTOALL, Action.REDUCESCATTER)
 _WITH_TENSORS = (Action.ALLREDUCE, Action.BROADCAST, *_WITH_ROWS)
@@ -31,16 +32,23 @@ _STACKED = {ReduceOp.Min: tf.reduce_min, ReduceOp.Max: tf.reduce_max, ReduceOp.P
 _names_made: weakref.WeakKeyDictionary[Any, collections.Counter[object]] = weakref.WeakKeyDictionary()
 
 
-def apply(instruction: Instruction, inputs: Sequence[Any], compiles: bool = False) -> list[Any]:
-    """Takes tensors, and returns the outputs that the instruction's `Action` describes."""
+def apply(instruction: Instruction, inputs: Sequence[Any], order: Any = None) -> list[Any]:
+    """Takes tensors, and returns the outputs that the instruction's `Action` describes.
+
+    `order` is given for the gradient of a compiled op, which is compiled too wherever it is traced.
+    """
     inputs = list(inputs)
     if tf.executing_eagerly():
         dtypes = _output_dtypes(instruction, inputs)
         attributes = {"Tin": [x.dtype for x in inputs], "Tout": dtypes}
-        return _compat.run_eagerly(BLOCKING_OP, [_eager_constant(instruction), *inputs], attributes, len(dtypes))
+        try:
+            return _compat.run_eagerly(BLOCKING_OP, [_eager_constant(instruction), *inputs], attributes, len(dtypes))
+        except tf.errors.CancelledError:
+            raise_interruption()
+            raise
     instruction = _name_if_unordered(instruction)
-    if compiles or _compat.is_compiling():
-        return _apply_compiled(instruction, inputs)
+    if order is not None or _compat.is_compiling():
+        return _apply_compiled(instruction, inputs, order_handle() if order is None else order)
     return _apply_in_graph(instruction, inputs)
 
 
@@ -88,18 +96,17 @@ def _apply_in_graph(instruction: Instruction, inputs: list[Any]) -> list[Any]:
     return list(op.outputs)
 
 
-def _apply_compiled(instruction: Instruction, inputs: list[Any]) -> list[Any]:
+def _apply_compiled(instruction: Instruction, inputs: list[Any], order: Any) -> list[Any]:
     @tf.custom_gradient
     def collective(*operands: Any) -> tuple[list[Any], Any]:
-        outputs = compile_collective(instruction, list(operands))
-        # The backward pass is compiled too, even where it is traced outside the compiled function.
-        return outputs, lambda *grads: _backward(instruction, operands, outputs, grads, compiles=True)
+        outputs = compile_collective(instruction, list(operands), order)
+        return outputs, lambda *grads: _backward(instruction, operands, outputs, grads, order)
 
-    return list(collective(*inputs)) if inputs else compile_collective(instruction, inputs)
+    return list(collective(*inputs)) if inputs else compile_collective(instruction, inputs, order)
 
 
 def _backward(
-    instruction: Instruction, inputs: Sequence[Any], outputs: Sequence[Any], grads: Sequence[Any], compiles: bool
+    instruction: Instruction, inputs: Sequence[Any], outputs: Sequence[Any], grads: Sequence[Any], order: Any
 ) -> list[Any]:
     """The scales are Horovod's, as in `halay.torch._autograd`."""
     chosen = [index for index, x in enumerate(inputs) if x.dtype.is_floating or x.dtype.is_complex]
@@ -113,7 +120,7 @@ def _backward(
         name = None if name.startswith(GENERATED) else f"gradient of {name}"
 
     def collective(action: Action, tensors: list[Any], *settings: Any, suffix: str = "") -> list[Any]:
-        return apply(Instruction(action, name and name + suffix, ranks, *settings), tensors, compiles)
+        return apply(Instruction(action, name and name + suffix, ranks, *settings), tensors, order)
 
     is_linear = op not in _STACKED
     if action is Action.ALLREDUCE:
@@ -122,7 +129,10 @@ def _backward(
         factor = postscale * (prescale if is_linear else 1) * (1 if op == ReduceOp.Average else len(engine.members))
         found = collective(Action.ALLGATHER, [grad * factor for grad in upstream])[:-1]
     elif action is Action.ALLTOALL:
-        (back, _), x = collective(action, [upstream[0], tf.zeros(0, tf.int32) if compiles else outputs[1]]), inputs[0]
+        (back, _), x = (
+            collective(action, [upstream[0], outputs[1] if order is None else tf.zeros(0, tf.int32)]),
+            inputs[0],
+        )
         found = [tf.concat([back, tf.zeros_like(x[tf.shape(back)[0] :])], 0)]  # Rows beyond the splits were not sent.
     else:
         found = collective(Action.ALLREDUCE, upstream, ReduceOp.Average)
@@ -153,7 +163,7 @@ def _own_rows(gathered: Any, own: Any, rows: Any, me: int) -> Any:
 
 def _gradient_of_op(op: Any, *grads: Any) -> list[Any]:
     text, *inputs = op.inputs
-    return [None, *_backward(decode(tf.get_static_value(text).tobytes()), inputs, op.outputs, grads, compiles=False)]
+    return [None, *_backward(decode(tf.get_static_value(text).tobytes()), inputs, op.outputs, grads, None)]
 
 
 tf.RegisterGradient(BLOCKING_OP)(_gradient_of_op)

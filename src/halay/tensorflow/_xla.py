@@ -25,10 +25,10 @@ _ELEMENTS = {
 }
 
 
-def compile_collective(instruction: Instruction, inputs: list[Any]) -> list[Any]:
+def compile_collective(instruction: Instruction, inputs: list[Any], order: Any) -> list[Any]:
     if instruction.action in (Action.ALLREDUCE, Action.BROADCAST) and any(x.shape.rank is None for x in inputs):
         flat = [tf.reshape(x, [-1]) if x.shape.rank is None else x for x in inputs]
-        outputs = compile_collective(instruction, flat)
+        outputs = compile_collective(instruction, flat, order)
         return [tf.reshape(output, tf.shape(x)) for output, x in zip(outputs, inputs, strict=True)]
     for tensor in inputs:
         if tensor.shape.rank is None or tensor.dtype.name not in _ELEMENTS:
@@ -37,13 +37,12 @@ def compile_collective(instruction: Instruction, inputs: list[Any]) -> list[Any]
                 f"{tensor.dtype.name} of shape {tensor.shape}. Cast it, or use tf.ensure_shape."
             )
     _register()
-    order = _order_variable() if tf.compat.v1.executing_eagerly_outside_functions() else None
-    operands = [*inputs, tf.constant(0.0) if order is None else order.read_value()]
+    operands = [*inputs, tf.ensure_shape(tf.raw_ops.ReadVariableOp(resource=order, dtype=tf.float32), [])]
     module = _Module(operands)
     _add_results(module, instruction, inputs)
     module.add_result(tf.float32, [])
     *outputs, token = call_stablehlo(module.text(instruction), operands, module.dtypes, module.shapes)
-    with tf.control_dependencies([] if order is None else [order.assign(token, read_value=False)]):
+    with tf.control_dependencies([tf.raw_ops.AssignVariableOp(resource=order, value=token)]):
         return [tf.identity(output) for output in outputs]
 
 
@@ -52,10 +51,21 @@ def _register() -> None:
     _native.xla_register(LIBRARY, xla.TARGET)
 
 
+def order_handle() -> Any:
+    """A variable that every call reads and writes, as the graph being built sees it.
+
+    XLA keeps no order but that of data, and a variable carries that through branches, loops and nested functions.
+    """
+    if not tf.compat.v1.executing_eagerly_outside_functions():
+        raise NotImplementedError(
+            "A collective cannot be compiled with XLA inside a session's graph. Leave it outside the function that "
+            "has jit_compile=True."
+        )
+    return tf.compat.v1.get_default_graph().capture(_order_variable().handle)
+
+
 @functools.cache
 def _order_variable() -> Any:
-    """Every call reads and writes it. XLA keeps no order but that of data, and a variable carries that through
-    branches, loops and nested functions."""
     with tf.init_scope(), tf.device("/cpu:0"):
         return tf.Variable(0.0, trainable=False, name="halay_order")
 
