@@ -2,6 +2,8 @@
 
 Each rank calls init() before the test and shutdown() after it. The processes are reused across tests. The test's
 arguments must be picklable, as parameters and `tmp_path` are.
+
+With `environments={"name": {"VARIABLE": "value"}}` the test runs once in each, in a job that has those variables.
 """
 
 import inspect
@@ -18,27 +20,42 @@ _pools = {}
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "ranks(*sizes, seconds=120): run the test on every rank of a real job")
+    config.addinivalue_line("markers", "ranks(*sizes, seconds=120, environments={}): run on every rank of a real job")
 
 
 def pytest_generate_tests(metafunc):
     if marker := metafunc.definition.get_closest_marker("ranks"):
         metafunc.fixturenames.append("_job_size")
         metafunc.parametrize("_job_size", marker.args, ids=[f"np{size}" for size in marker.args])
+        if environments := marker.kwargs.get("environments"):
+            metafunc.fixturenames.append("_job_environment")
+            values = [tuple(variables.items()) for variables in environments.values()]
+            metafunc.parametrize("_job_environment", values, ids=list(environments))
+
+
+def environment_of(item):
+    return item.callspec.params.get("_job_environment", ()) if hasattr(item, "callspec") else ()
+
+
+def pytest_collection_modifyitems(items):
+    """Tests that share an environment run together, so that each job starts once."""
+    items.sort(key=environment_of)
 
 
 def pytest_pyfunc_call(pyfuncitem):
     marker = pyfuncitem.get_closest_marker("ranks")
     if marker is None:
         return None
-    size = pyfuncitem.callspec.params["_job_size"]
-    if size not in _pools:
-        _pools[size] = Pool(size)
+    key = pyfuncitem.callspec.params["_job_size"], environment_of(pyfuncitem)
+    for finished in [other for other in _pools if other[1] != key[1]]:
+        _pools.pop(finished).close()
+    if key not in _pools:
+        _pools[key] = Pool(*key)
     arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.obj).parameters}
-    failures = _pools[size].run(pyfuncitem.obj, arguments, marker.kwargs.get("seconds", 120))
-    print(_pools[size].new_output(), end="")
+    failures = _pools[key].run(pyfuncitem.obj, arguments, marker.kwargs.get("seconds", 120))
+    print(_pools[key].new_output(), end="")
     if failures:
-        _pools.pop(size).close(is_stuck=True)
+        _pools.pop(key).close(is_stuck=True)
         pytest.fail("\n".join(failures), pytrace=False)
     return True
 

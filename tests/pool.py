@@ -20,14 +20,17 @@ ROOT = Path(__file__).parent.parent
 
 
 class Pool:
-    def __init__(self, size):
+    def __init__(self, size, environment=()):
         self._folder = tempfile.TemporaryDirectory(prefix="halay-pool-")
         address = f"{self._folder.name}/socket"
         self._log = Path(self._folder.name, "log")
         self._read_up_to = 0
         with connection.Listener(address, backlog=size) as listener, self._log.open("wb") as log:
             command = [sys.executable, "-m", "halay", "run", "-np", str(size), sys.executable, "-m", __name__, address]
-            self._launcher = subprocess.Popen(command, cwd=ROOT, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+            env = os.environ | dict(environment)
+            self._launcher = subprocess.Popen(
+                command, cwd=ROOT, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+            )
             listener._listener._socket.settimeout(60)
             links = [listener.accept() for _ in range(size)]
         self._ranks = {link: link.recv() for link in links}

@@ -30,3 +30,12 @@ from halay.tensorflow._variables import BroadcastGlobalVariablesHook as Broadcas
 from halay.tensorflow._variables import broadcast_ as broadcast_
 from halay.tensorflow._variables import broadcast_global_variables as broadcast_global_variables
 from halay.tensorflow._variables import broadcast_variables as broadcast_variables
+
+
+def __getattr__(name: str) -> object:
+    """The layer loads on first use, because loading it chooses a Keras."""
+    if name == "SyncBatchNormalization":
+        from halay.tensorflow.keras._sync_batch_norm import SyncBatchNormalization
+
+        return SyncBatchNormalization
+    raise AttributeError(f"module 'halay.tensorflow' has no attribute {name!r}")

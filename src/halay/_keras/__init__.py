@@ -1,0 +1,1 @@
+"""What the Keras bindings share. Nothing here imports a framework: each binding passes in a `Backend`."""

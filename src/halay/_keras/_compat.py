@@ -1,0 +1,83 @@
+"""Every use of the private API of Keras 3 and tf_keras. tests/keras/test_compat.py pins each."""
+
+from collections.abc import Sequence
+from typing import Any
+
+# Where tf_keras's `optimizers.legacy` compute gradients. Scripts written for Horovod call it on the others too.
+LEGACY_COMPUTE_GRADIENTS = "_compute_gradients"
+
+
+def built_for(optimizer: Any) -> list[Any]:
+    """The variables that a Keras 3 optimizer updates."""
+    return list(optimizer._trainable_variables)
+
+
+def passes_made(optimizer: Any) -> Any:
+    """Keras 3's `iterations` counts only the passes that update."""
+    return optimizer._iterations.value
+
+
+def accumulators(optimizer: Any, variables: Sequence[Any]) -> list[Any]:
+    optimizer._check_variables_are_known(variables)
+    return [optimizer._accumulated_gradients[optimizer._get_variable_index(variable)] for variable in variables]
+
+
+def all_accumulators(optimizer: Any) -> list[Any]:
+    return list(getattr(optimizer, "_accumulated_gradients", ()))
+
+
+def is_built(optimizer: Any) -> bool:
+    if hasattr(optimizer, "get_slot_names"):
+        return bool(optimizer.weights)
+    return bool(getattr(optimizer, "built", False) or getattr(optimizer, "_built", False))
+
+
+def layers_of(model: Any) -> list[Any]:
+    """The model and its layers, at every depth."""
+    return list(model._flatten_layers())
+
+
+def slots_of(optimizer: Any, variable: Any) -> list[Any]:
+    """The optimizer's state for one variable of the model."""
+    if hasattr(optimizer, "get_slot_names"):
+        return list(optimizer._slots.get(variable._unique_id, {}).values())
+    indices = getattr(optimizer, "_trainable_variables_indices", None) or getattr(optimizer, "_index_dict", {})
+    index = indices.get(optimizer._var_key(variable))
+    if index is None:
+        return []
+    return [
+        slots[index]
+        for name, slots in vars(optimizer).items()
+        if isinstance(slots, list) and len(slots) == len(indices) and name != "_variables"
+    ]
+
+
+def velocities(optimizer: Any) -> list[Any]:
+    """The momentum buffers of an SGD or RMSprop optimizer."""
+    if hasattr(optimizer, "get_slot_names"):
+        return [slots["momentum"] for slots in optimizer._slots.values() if "momentum" in slots]
+    buffers = getattr(optimizer, "momentums", None) or getattr(optimizer, "_momentums", ())
+    return [buffer for buffer in buffers if buffer is not None]
+
+
+def tf_keras_loss_scalers() -> tuple[type, type]:
+    """The classes behind tf_keras's LossScaleOptimizer: for `optimizers.legacy`, and for the others."""
+    from tf_keras.src.mixed_precision import loss_scale_optimizer
+
+    return loss_scale_optimizer.LossScaleOptimizer, loss_scale_optimizer.LossScaleOptimizerV3
+
+
+class MomentsHook:
+    """Sends the statistics of a BatchNormalization layer through `compute_moments`."""
+
+    def compute_moments(self, inputs: Any, axes: list[int], keepdims: bool, mask: Any) -> tuple[Any, Any]:
+        raise NotImplementedError
+
+    def _moments(self: Any, inputs: Any, *arguments: Any, **keywords: Any) -> Any:
+        def keras_3(mask: Any) -> Any:
+            return self.compute_moments(inputs, list(self._reduction_axes), False, mask)
+
+        def tf_keras(reduction_axes: Any, keep_dims: bool, mask: Any = None) -> Any:
+            return self.compute_moments(inputs, list(reduction_axes), keep_dims, mask)
+
+        return (keras_3 if hasattr(self, "_reduction_axes") else tf_keras)(*arguments, **keywords)

@@ -1,0 +1,1 @@
+from halay.keras import *  # noqa: F403

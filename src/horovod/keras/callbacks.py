@@ -1,0 +1,1 @@
+from halay.keras.callbacks import *  # noqa: F403

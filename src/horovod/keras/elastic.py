@@ -1,0 +1,1 @@
+from halay.keras.elastic import __getattr__ as __getattr__

@@ -1,0 +1,1 @@
+from halay.tensorflow.keras import *  # noqa: F403

@@ -1,0 +1,1 @@
+from halay.tensorflow.keras.callbacks import *  # noqa: F403

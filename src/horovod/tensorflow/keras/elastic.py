@@ -1,0 +1,1 @@
+from halay.tensorflow.keras.elastic import __getattr__ as __getattr__
