@@ -1,3 +1,6 @@
+import signal
+import time
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -79,6 +82,25 @@ def test_a_lost_peer_raises_and_the_job_can_start_again():
     hvd.shutdown()
     hvd.init()
     assert step(float(hvd.rank() + 1)) == 1.5
+
+
+@pytest.mark.ranks(2)
+def test_an_interrupt_passes_through_a_compiled_call(tmp_path):
+    step, x = jax.jit(hvd.allreduce), jnp.ones(1)
+    step(x).block_until_ready()
+    if hvd.rank() == 1:
+        while not (tmp_path / "interrupted").exists():
+            time.sleep(0.01)
+        return
+    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt), hvd.synchronized():
+            signal.setitimer(signal.ITIMER_REAL, 0.2)
+            step(x)
+    finally:
+        signal.signal(signal.SIGALRM, previous)
+        (tmp_path / "interrupted").touch()
+    hvd.shutdown()
 
 
 def job(code):

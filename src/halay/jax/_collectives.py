@@ -142,9 +142,12 @@ class _Leaves:
         return Plan(instruction, engine.me, len(engine.members))
 
     def rebuild(self, arrays: Sequence[Any]) -> Any:
-        return self._structure.unflatten(
-            jax.random.wrap_key_data(x, impl=jax.random.key_impl(given)) if _is_key(given) else x
-            for x, given in zip(arrays, self._given, strict=True)
+        return jax.tree.unflatten(
+            self._structure,
+            (
+                jax.random.wrap_key_data(x, impl=jax.random.key_impl(given)) if _is_key(given) else x
+                for x, given in zip(arrays, self._given, strict=True)
+            ),
         )
 
     def _check(self, name: str, leaf: Any) -> Any:
@@ -164,4 +167,4 @@ class _Leaves:
 
 
 def _is_key(array: Any) -> bool:
-    return bool(jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key))
+    return bool(jnp.issubdtype(array.dtype, jax.dtypes.prng_key))

@@ -12,6 +12,7 @@ import jax
 from jax.extend.core import Effect
 
 from halay._errors import HorovodInternalError, MismatchError
+from halay._graphs.execute import raise_interruption
 from halay.jax import _compat
 
 # Equal names pair in order. A number, taken whenever a computation happens to run, could differ between ranks.
@@ -56,6 +57,8 @@ def synchronized() -> Iterator[None]:
 
 
 def _raise_as_ours(error: Exception) -> NoReturn:
+    if str(error).startswith("CANCELLED"):
+        raise_interruption()
     found = _OUR_ERROR.search(str(error))
     if found is None:
         raise error
