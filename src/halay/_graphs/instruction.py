@@ -9,7 +9,7 @@ from typing import NamedTuple
 from halay._api.signatures import check_name, check_op, check_scales
 from halay._request import ReduceOp
 from halay._runtime import current
-from halay._runtime.process_sets import ProcessSet, check_process_set, global_process_set
+from halay._runtime.process_sets import ProcessSet, check_registered, global_process_set
 
 
 class Action(enum.StrEnum):
@@ -68,8 +68,10 @@ def instruct(
 ) -> Instruction:
     """Check what can be checked without the tensors, so that a mistake shows where the graph is built."""
     check_name(name)
-    check_process_set(process_set)
-    ranks = None if process_set is global_process_set else tuple(process_set.ranks)
+    ranks = None
+    if process_set is not global_process_set:
+        check_registered(process_set)
+        ranks = tuple(process_set.ranks)
     scales = check_scales(prescale, postscale)
     return Instruction(action, name, ranks, check_op(op), *scales, operator.index(root), names)
 

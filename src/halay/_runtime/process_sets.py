@@ -90,15 +90,19 @@ def engine_of(process_set: ProcessSet) -> Engine:
     except (AttributeError, KeyError):
         pass
     current.require_member()
-    check_process_set(process_set)
-    if process_set.process_set_id is None:
-        raise ValueError(f"{process_set} is not registered. Pass it to init() or add_process_set() on every rank.")
+    check_registered(process_set)
     raise _not_included(process_set)
 
 
 def check_process_set(process_set: object) -> None:
     if not isinstance(process_set, ProcessSet):
         raise TypeError(f"process_set must be a ProcessSet, as add_process_set() returns, not {process_set!r}.")
+
+
+def check_registered(process_set: ProcessSet) -> None:
+    check_process_set(process_set)
+    if process_set.process_set_id not in current.require_session().ranks:
+        raise ValueError(f"{process_set} is not registered. Pass it to init() or add_process_set() on every rank.")
 
 
 def check_ranks(process_set: ProcessSet, size: int) -> None:

@@ -180,7 +180,9 @@ def process_set_included_op(process_set_id: int = 0, name: str | None = None) ->
 
 def checking(kind: Kind, name: str | None, process_set: ProcessSet) -> contextlib.AbstractContextManager[object]:
     """Brackets a call's checks. If it runs eagerly, the other ranks are told of an error and don't wait."""
-    return Preparing(kind, name, process_set) if tf.executing_eagerly() else contextlib.nullcontext()
+    if tf.executing_eagerly() and isinstance(process_set, ProcessSet) and process_set.included():
+        return Preparing(kind, name, process_set)
+    return contextlib.nullcontext()
 
 
 def allreduce_all(

@@ -113,6 +113,7 @@ def _backward(
     if not chosen:
         return [None] * len(inputs)
     upstream = [tf.zeros_like(outputs[i]) if grads[i] is None else tf.convert_to_tensor(grads[i]) for i in chosen]
+    upstream = [tf.cast(grad, outputs[i].dtype) for i, grad in zip(chosen, upstream, strict=True)]
     engine = engine_of(instruction.process_set())
     action, name, ranks, op, prescale, postscale, root, _ = instruction
     if name is not None:

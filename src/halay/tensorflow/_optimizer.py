@@ -71,7 +71,7 @@ def DistributedOptimizer(
     return _DistributedOptimizer(optimizer, name, use_locking, reducer, backward_passes_per_step, divisor)
 
 
-class _DistributedOptimizer(v1.train.Optimizer):
+class _DistributedOptimizer(tf.compat.v1.train.Optimizer):
     def __init__(
         self, optimizer: Any, name: str, use_locking: bool, reducer: GradientReducer, passes: int, divisor: int
     ) -> None:

@@ -100,7 +100,7 @@ def _dump_outline(value: object, parameters: list[Tensor], tensors: list[Tensor]
     # Ranks use different GPUs, so a device is given as a parameter that lives on it.
     devices = {parameter.device: index for index, parameter in enumerate(parameters)}
 
-    class Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
+    class Pickler(cloudpickle.CloudPickler):
         def persistent_id(self, item: object) -> object:
             if id(item) in positions:
                 return positions[id(item)]
