@@ -12,8 +12,18 @@ from tests.bench.fake_mpi import HYDRA, install_fake_mpi
 from tests.requirements import unavailable
 
 BENCH = [sys.executable, "-m", "halay", "bench"]
-NO_TORCH = "import sys; sys.modules['torch'] = None\n"
-NO_FRAMEWORK = f"{NO_TORCH}sys.modules['tensorflow'] = None\n"
+
+
+def without(*packages):
+    """Code that hides them from the import system. A None in `sys.modules` would break SciPy, which Keras imports."""
+    return (
+        "from importlib.machinery import PathFinder\n"
+        "find = PathFinder.find_spec\n"
+        f"PathFinder.find_spec = lambda name, *rest: None if name in {packages} else find(name, *rest)\n"
+    )
+
+
+NO_FRAMEWORK = without("torch", "tensorflow")
 
 
 def bench(folder, arguments, prefix=(), environment=None):
@@ -56,7 +66,7 @@ def test_measures_allreduce_and_training_beside_gloo(tmp_path):
 
 
 def test_measures_tensorflow_without_torch(tmp_path):
-    environment = at_start_up(tmp_path, NO_TORCH)
+    environment = at_start_up(tmp_path, without("torch"))
     finished, results = bench(tmp_path, "--parts=tape,fit --peers=none --models=conv", (), environment)
     assert finished.returncode == 0, finished.stdout
     assert [(row["part"], row["contestant"]) for row in results["training"]] == [
@@ -70,7 +80,7 @@ def test_measures_tensorflow_without_torch(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("has_tf_keras", [True, False])
 def test_measures_beside_the_mirrored_strategy(tmp_path, isolated, has_tf_keras):
-    environment = at_start_up(tmp_path, NO_TORCH + ("" if has_tf_keras else "sys.modules['tf_keras'] = None"))
+    environment = at_start_up(tmp_path, without("torch") if has_tf_keras else without("torch", "tf_keras"))
     finished, results = bench(tmp_path, "--parts=tape,fit --peers=mirrored --models=conv", isolated, environment)
     assert finished.returncode == 0, finished.stdout
     parts = [row["part"] for row in results["training"] if row["contestant"] == "MultiWorkerMirrored"]
@@ -104,7 +114,7 @@ def test_names_a_peer_that_fails_and_goes_on(tmp_path, isolated):
 
 
 def test_names_the_peers_that_it_lacks(tmp_path):
-    environment = at_start_up(tmp_path, f"{NO_FRAMEWORK}sys.modules['mpi4py'] = None")
+    environment = at_start_up(tmp_path, without("torch", "tensorflow", "mpi4py"))
     finished, results = bench(tmp_path, "--sizes=4", environment=environment)
     assert finished.returncode == 0
     assert "Not measured: gloo: PyTorch is not installed" in finished.stdout
