@@ -190,6 +190,8 @@ def test_bad_arguments():
     ]:
         with pytest.raises(ValueError, match=message):
             hvd.DistributedOptimizer(optimizer, **options)
+    with pytest.raises(ValueError, match="Use clipnorm or clipvalue"):
+        hvd.PartialDistributedOptimizer(sgd(global_clipnorm=1.0), local_layers=network().layers)
     with pytest.raises(NotImplementedError, match="Adasum"):
         hvd.DistributedOptimizer(sgd(), op=hvd.Adasum)
 

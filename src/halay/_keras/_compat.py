@@ -48,7 +48,7 @@ def slots_of(optimizer: Any, variable: Any) -> list[Any]:
     return [
         slots[index]
         for name, slots in vars(optimizer).items()
-        if isinstance(slots, list) and len(slots) == len(indices) and name != "_variables"
+        if isinstance(slots, list) and len(slots) == len(indices) and name not in ("_variables", "_trainable_variables")
     ]
 
 
@@ -58,6 +58,14 @@ def velocities(optimizer: Any) -> list[Any]:
         return [slots["momentum"] for slots in optimizer._slots.values() if "momentum" in slots]
     buffers = getattr(optimizer, "momentums", None) or getattr(optimizer, "_momentums", ())
     return [buffer for buffer in buffers if buffer is not None]
+
+
+def h5_optimizer_state(path: Any) -> list[Any]:
+    import h5py
+    from keras.src.legacy.saving.legacy_h5_format import load_optimizer_weights_from_hdf5_group
+
+    with h5py.File(path, "r") as file:
+        return [dataset[()] for dataset in load_optimizer_weights_from_hdf5_group(file)]
 
 
 def tf_keras_loss_scalers() -> tuple[type, type]:

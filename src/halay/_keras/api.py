@@ -7,6 +7,7 @@ from halay._api.compression import Compressor, NoneCompressor
 from halay._api.gradient_options import Reduction, check_passes, check_reduction, weights_of
 from halay._keras.backend import Backend
 from halay._keras.distribution import Options, innermost, plain_type, state_of
+from halay._keras.h5 import restore_optimizer
 from halay._keras.variables import optimizers_of
 from halay._request import ReduceOp
 from halay._runtime.process_sets import ProcessSet, global_process_set
@@ -87,6 +88,7 @@ class Api:
         if layer := getattr(self._backend.collectives, "SyncBatchNormalization", None):
             objects[layer.__name__] = layer
         model = self._backend.keras.models.load_model(filepath, custom_objects=objects | (custom_objects or {}))
+        restore_optimizer(model, filepath)
         for optimizer in optimizers_of(model, self._backend):
             if not state_of(innermost(optimizer)):
                 self.distribute(optimizer, reduction)

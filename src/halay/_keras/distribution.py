@@ -29,6 +29,9 @@ class Distribution:
         self.reducer = options.backend.reducer(options.reduction, options.scales_local)
         self.local_variables: list[Any] = []
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Distribution":
+        return type(self)(self.options)
+
 
 class Distributed:
     """The base of the hooks. An optimizer made by from_config() has the same options, and a state of its own."""
@@ -38,6 +41,11 @@ class Distributed:
 
     def register_local_var(self, var: Any) -> None:
         """Leave this variable's gradient unreduced, as each rank has its own part of the model in it."""
+        if getattr(self, "global_clipnorm", None):
+            raise ValueError(
+                "With local variables, global_clipnorm would scale the shared gradients differently on each rank. "
+                "Use clipnorm or clipvalue."
+            )
         state = state_of(self)
         state.reducer.keep_local(var)
         state.local_variables.append(var)

@@ -1,5 +1,6 @@
 """Finds the variables in which the ranks must agree."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -36,6 +37,17 @@ def shared_variables(model: Any, backend: Backend, local_variables: Sequence[Any
         kept += [slot for variable in local for slot in _compat.slots_of(part, variable)]
     variables = list(model.weights) if model.built else []
     for optimizer in optimizers:
-        variables += optimizer.variables() if callable(optimizer.variables) else optimizer.variables
+        variables += _state(optimizer)
     skipped = set(map(id, kept))
     return list({id(variable): variable for variable in variables if id(variable) not in skipped}.values())
+
+
+def _state(optimizer: Any) -> list[Any]:
+    if not callable(optimizer.variables):
+        return list(optimizer.variables)
+    variables = list(optimizer.variables())
+    # tf_keras leaves out the learning rate. A custom optimizer may have none.
+    with contextlib.suppress(AttributeError, ValueError):
+        if hasattr(optimizer.learning_rate, "assign"):
+            variables.append(optimizer.learning_rate)
+    return variables

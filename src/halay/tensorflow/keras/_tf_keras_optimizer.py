@@ -85,7 +85,6 @@ class _State(Distribution):
             is_due,
             lambda: [divide(grad, divisor) for grad in reduce(totals, [variables[index] for index in present])],
             lambda: totals,
-            strict=True,
         )
         results = dict(zip(present, chosen, strict=True))
         return [results.get(index) for index in range(len(grads))], is_due
