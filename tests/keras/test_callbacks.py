@@ -98,6 +98,7 @@ def test_a_warm_up_and_then_schedules():
     np.testing.assert_allclose(model.history.history["lr"], rates[1::2])
 
 
+@pytest.mark.slow
 @on(*ALL)
 def test_a_warm_up_ends_at_the_full_rate_with_steps_per_execution():
     optimizer, warm_up = hvd.DistributedOptimizer(sgd()), hvd.callbacks.LearningRateWarmupCallback(0.08, 1)
@@ -116,6 +117,7 @@ def test_momentum_correction_stops_the_velocity_with_the_rate(corrects):
         assert np.allclose(flat(model), before, atol=1e-6) == corrects
 
 
+@pytest.mark.slow
 @on(*ALL)
 def test_a_rate_that_cannot_be_scheduled():
     decaying, warm_up = keras.optimizers.schedules.CosineDecay(0.1, 10), hvd.callbacks.LearningRateWarmupCallback(0.1)
@@ -127,6 +129,7 @@ def test_a_rate_that_cannot_be_scheduled():
         model.fit((tuple(own(data())) for _ in range(3)), callbacks=[warm_up], verbose=0)
 
 
+@pytest.mark.slow
 @on(*ALL)
 def test_the_best_model_is_the_one_kept(tmp_path):
     best, weights = hvd.callbacks.BestModelCheckpoint("score", mode="min"), []

@@ -37,6 +37,7 @@ def test_fit(options):
     assert_same(model, fit_alone(keras.optimizers.Adam(0.05, **options)))
 
 
+@pytest.mark.slow
 @on(*ALL)
 @pytest.mark.parametrize("mode", ["run_eagerly", "steps_per_execution"])
 def test_modes(mode):
@@ -102,6 +103,7 @@ def test_all_skip_a_step_in_which_one_rank_overflows(place):
     assert array(optimizer.loss_scale if flavour() == "tf_keras" else optimizer.dynamic_scale) == 512
 
 
+@pytest.mark.slow
 @on(*ALL)
 def test_loss_scaling_with_accumulation():
     optimizer = loss_scaled(hvd.DistributedOptimizer(sgd(0.05), backward_passes_per_step=2))
@@ -127,6 +129,7 @@ def test_compression():
     assert np.abs(flat(model) - flat(exact)).max() > 1e-6
 
 
+@pytest.mark.slow
 @on(*ALL)
 @pytest.mark.parametrize("passes", [1, 2])
 def test_embeddings(passes):
@@ -139,6 +142,7 @@ def test_embeddings(passes):
     assert_same(fit_ranks(optimizer, arrays, embedding()), fit_alone(sgd(), arrays, embedding(), passes))
 
 
+@pytest.mark.slow
 @on(*ALL)
 def test_a_process_set():
     first = hvd.add_process_set([0])
@@ -155,12 +159,14 @@ def test_local_layers_take_their_own_gradients_over_the_size():
         np.testing.assert_allclose(actual, expected, atol=1e-6)
 
 
+@pytest.mark.slow
 @on(*ALL)
 def test_a_copy_made_from_the_config_reduces_too():
     optimizer = hvd.DistributedOptimizer(sgd())
     assert_same(fit_ranks(type(optimizer).from_config(optimizer.get_config())), fit_alone(sgd()))
 
 
+@pytest.mark.slow
 @on(*ALL)
 def test_wrapping_again_gives_another_optimizer_that_reduces_once():
     first = hvd.DistributedOptimizer(loss_scaled(sgd(0.05)), backward_passes_per_step=2)

@@ -40,6 +40,7 @@ def test_training_goes_on_from_a_loaded_model(tmp_path, ending):
     assert_same(fit_ranks(None, model=model), fit_alone(keras.optimizers.Adam(0.05), epochs=2))
 
 
+@pytest.mark.slow
 @on(*ALL)
 def test_a_custom_optimizer_inside_a_loss_scaler(tmp_path):
     class Custom(keras.optimizers.SGD):
@@ -54,6 +55,7 @@ def test_a_custom_optimizer_inside_a_loss_scaler(tmp_path):
     assert np.abs(flat(model) - flat(expected)).max() > 1e-6
 
 
+@pytest.mark.slow
 @on(*ALL)
 def test_a_registered_optimizer_keeps_its_name(tmp_path):
     @keras.utils.register_keras_serializable("tests")

@@ -214,4 +214,4 @@ class BestCheckpoint:
     def on_train_begin(self, logs: Logs = None) -> None:
         if self.filepath is None:
             raise ValueError("BestModelCheckpoint has nowhere to save. Pass `filepath`, or set that attribute.")
-        super().on_train_begin(logs)  # type: ignore[misc]
+        super().on_train_begin(logs)

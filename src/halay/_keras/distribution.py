@@ -1,5 +1,6 @@
 """Gives an optimizer a subclass of its own type, which Keras saves as it does the original."""
 
+import types
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -76,7 +77,7 @@ def add_hooks(optimizer: Any, hooks: type[Distributed], options: Options, **meth
     is_builtin = base.__module__.startswith("keras.src.") and hasattr(keras.optimizers, base.__name__)
     module = "keras.optimizers" if is_builtin else base.__module__
     namespace = {"__module__": module, "__doc__": base.__doc__, "_halay_options": options, **methods}
-    subclass = type(base)(base.__name__, (hooks, base), namespace)
+    subclass = types.new_class(base.__name__, (hooks, base), exec_body=lambda body: body.update(namespace))
     registered = keras.utils.get_registered_name(base)
     if ">" in registered:
         # Saved under the same name, which goes on loading as the plain class.

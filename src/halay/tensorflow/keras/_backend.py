@@ -15,6 +15,8 @@ from halay.tensorflow._compat import is_compiling
 from halay.tensorflow._gradients import GradientReducer
 from halay.tensorflow.keras import _tf_keras_optimizer
 
+__all__ = ["IS_TF_KERAS", "backend", "keras"]
+
 
 class _Reducer(GradientReducer):
     def reduce(self, grads: Sequence[Any], variables: Sequence[Any]) -> list[Any]:

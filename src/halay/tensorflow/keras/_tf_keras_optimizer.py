@@ -192,7 +192,9 @@ def _hooked_methods(kind: Any) -> dict[str, _Method]:
     def by_new_name(self: Any, loss: Any, var_list: Any, tape: Any = None) -> Any:
         return getattr(self, legacy)(loss, var_list, tape=tape)
 
-    return {legacy: by_old_name, "compute_gradients": by_new_name} | methods
+    methods.setdefault(legacy, by_old_name)
+    methods.setdefault("compute_gradients", by_new_name)
+    return methods
 
 
 @functools.cache
