@@ -83,8 +83,9 @@ def test_collectives_on_values():
 def test_one_back_end_needs_no_other_framework(name):
     missing = {"tensorflow", "torch", "jax"} - {name}
     script = f"""
-import sys
-sys.modules.update(dict.fromkeys({missing}))
+from importlib.machinery import PathFinder
+find = PathFinder.find_spec
+PathFinder.find_spec = lambda name, *rest, **more: None if name in {missing} else find(name, *rest, **more)
 import horovod.keras as hvd
 hvd.init()
 hvd.DistributedOptimizer("adam")
