@@ -1,7 +1,38 @@
 #include "graphs.h"
 
 #include <dlfcn.h>
+#include <stdatomic.h>
 #include <stdlib.h>
+#include <unistd.h>
+
+static atomic_bool is_closed;
+static atomic_int threads_inside;
+
+bool enter_python(PyGILState_STATE *lock) {
+    threads_inside++;
+    if (is_closed) {
+        threads_inside--;
+        return false;
+    }
+    *lock = PyGILState_Ensure();
+    return true;
+}
+
+void leave_python(PyGILState_STATE lock) {
+    PyGILState_Release(lock);
+    threads_inside--;
+}
+
+static PyObject *close_graphs(PyObject *module, PyObject *unused) {
+    is_closed = true;
+    PyThreadState *thread = PyEval_SaveThread();
+    for (int milliseconds = 0; threads_inside && milliseconds < 5000; milliseconds++)
+        usleep(1000);
+    PyEval_RestoreThread(thread);
+    return Py_NewRef(Py_None);
+}
+
+PyMethodDef graph_functions[] = {{"close_graphs", close_graphs, METH_NOARGS, NULL}, {0}};
 
 int64_t *operands_add(Operands *operands, void *data, int64_t dtype, int64_t rank) {
     size_t needed = operands->length + 2 + (size_t)rank;

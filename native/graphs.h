@@ -9,6 +9,13 @@
 
 /* The status code for an error that the Python function did not report itself. Both libraries use gRPC's. */
 #define STATUS_INTERNAL 13
+#define STATUS_CANCELLED 1
+#define PYTHON_HAS_ENDED "The script has ended."
+
+/* Takes the GIL, unless Python is exiting. A thread that asked for it then would be ended in the middle of its op,
+ * and the framework would wait for that op forever. */
+bool enter_python(PyGILState_STATE *lock);
+void leave_python(PyGILState_STATE lock);
 
 /* Tensors as Python gets them: a list of pointers, and their forms as int64s: dtype, rank, dimensions, dtype...
  * One bytes object for all makes a cheap key, under which all that follows from the forms is cached. */
@@ -31,6 +38,6 @@ int status_code(PyObject *status, const char **message);
 /* A function of a library that is already loaded, or NULL with an exception. */
 void *find_function(const char *library, const char *name);
 
-extern PyMethodDef tensorflow_functions[], xla_functions[];
+extern PyMethodDef graph_functions[], tensorflow_functions[], xla_functions[];
 
 #endif

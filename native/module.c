@@ -354,9 +354,9 @@ PyMODINIT_FUNC PyInit__native(void) {
     PyObject *module = PyModule_Create(&definition);
     PyObject *type = module ? PyType_FromSpec(&channel_spec) : NULL;
     ChannelFault = type ? PyErr_NewException("halay._native.ChannelFault", NULL, NULL) : NULL;
-    if (!ChannelFault || PyModule_AddFunctions(module, tensorflow_functions) ||
-        PyModule_AddFunctions(module, xla_functions) || PyModule_AddObjectRef(module, "Channel", type) ||
-        PyModule_AddObjectRef(module, "ChannelFault", ChannelFault))
+    if (!ChannelFault || PyModule_AddFunctions(module, graph_functions) ||
+        PyModule_AddFunctions(module, tensorflow_functions) || PyModule_AddFunctions(module, xla_functions) ||
+        PyModule_AddObjectRef(module, "Channel", type) || PyModule_AddObjectRef(module, "ChannelFault", ChannelFault))
         Py_CLEAR(module);
     Py_XDECREF(type);
     return module;

@@ -25,6 +25,7 @@
     X(void, TF_RunAsyncOpKernelDoneCallback, (void *))                                                                 \
     X(void, TF_OpKernelContext_Failure, (void *, void *))                                                              \
     X(int, TF_NumInputs, (void *))                                                                                     \
+    X(uint64_t, TF_GetFrameId, (void *))                                                                               \
     X(int64_t, TF_GetIterId, (void *))                                                                                 \
     X(void, TF_GetInput, (void *, int, void **, void *))                                                               \
     X(void *, TF_ForwardInputOrAllocateOutput, (void *, const int *, int, int, const int64_t *, int, int *, void *))   \
@@ -75,28 +76,38 @@ static PyObject *describe_inputs(void *context) {
     return Py_BuildValue("(NN)", instruction, operands_finish(&inputs));
 }
 
+static void fail(void *context, int code, const char *message) {
+    void *failure = TF_NewStatus();
+    TF_SetStatus(failure, code, message);
+    TF_OpKernelContext_Failure(context, failure);
+    TF_DeleteStatus(failure);
+}
+
 /* True if `status` was a failure. */
 static bool report(void *context, PyObject *status) {
     const char *message;
     int code = status_code(status, &message);
-    if (code) {
-        void *failure = TF_NewStatus();
-        TF_SetStatus(failure, code, message);
-        TF_OpKernelContext_Failure(context, failure);
-        TF_DeleteStatus(failure);
-    }
+    if (code)
+        fail(context, code, message);
     return code != 0;
 }
 
 /* Unless the Python function reports a failure, it takes over `done`. */
 static void compute_async(void *kernel, void *context, void *done) {
-    PyGILState_STATE lock = PyGILState_Ensure();
-    PyObject *status = PyObject_CallFunction(on_compute, "NNNL", describe_inputs(context), PyLong_FromVoidPtr(context),
-                                             PyLong_FromVoidPtr(done), (long long)TF_GetIterId(context));
+    PyGILState_STATE lock;
+    if (!enter_python(&lock)) {
+        fail(context, STATUS_CANCELLED, PYTHON_HAS_ENDED);
+        if (done)
+            TF_RunAsyncOpKernelDoneCallback(done);
+        return;
+    }
+    PyObject *status = PyObject_CallFunction(on_compute, "NNNKL", describe_inputs(context), PyLong_FromVoidPtr(context),
+                                             PyLong_FromVoidPtr(done), (unsigned long long)TF_GetFrameId(context),
+                                             (long long)TF_GetIterId(context));
     /* After a success the op may already be done, and report() then leaves the context alone. */
     bool has_failed = report(context, status);
     Py_XDECREF(status);
-    PyGILState_Release(lock);
+    leave_python(lock);
     if (has_failed && done)
         TF_RunAsyncOpKernelDoneCallback(done);
 }

@@ -113,7 +113,9 @@ static void *execute(CallFrame *frame) {
         return fail(frame, STATUS_INTERNAL, "A Halay collective takes one string attribute.");
     const Span *instruction = frame->attributes.items[0];
 
-    PyGILState_STATE lock = PyGILState_Ensure();
+    PyGILState_STATE lock;
+    if (!enter_python(&lock))
+        return fail(frame, STATUS_CANCELLED, PYTHON_HAS_ENDED);
     PyObject *operands = describe(&frame->operands), *results = operands ? describe(&frame->results) : NULL;
     PyObject *text = results ? PyBytes_FromStringAndSize(instruction->data, (Py_ssize_t)instruction->length) : NULL;
     PyObject *status = PyObject_CallFunction(on_execute, "NNN", text, operands, results);
@@ -121,7 +123,7 @@ static void *execute(CallFrame *frame) {
     int code = status_code(status, &message);
     void *error = code ? fail(frame, code, message) : NULL;
     Py_XDECREF(status);
-    PyGILState_Release(lock);
+    leave_python(lock);
     return error;
 }
 

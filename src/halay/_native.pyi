@@ -63,14 +63,17 @@ def select_kernels(name: str | None, /) -> bool:
 _Operands: TypeAlias = tuple[bytes, list[int]]
 _Status: TypeAlias = tuple[int, str] | None
 
+def close_graphs() -> None:
+    """At exit: wait for the ops that are inside Python, and fail all later ones without it."""
+
 def tensorflow_register(
     library: str,
     blocking_op: str,
     asynchronous_op: str,
-    on_compute: Callable[[tuple[bytes, _Operands], int, int, int], _Status],
+    on_compute: Callable[[tuple[bytes, _Operands], int, int, int, int], _Status],
     /,
 ) -> None:
-    """`on_compute` gets the instruction and inputs, the context, `done` (0 for the blocking op) and the iteration."""
+    """`on_compute` gets the instruction and inputs, the context, `done` (0 if it blocks), a loop and an iteration."""
 
 def tensorflow_allocate(context: int, first: int, forms: bytes, reuses_inputs: bool, /) -> list[int]: ...
 def tensorflow_finish(context: int, done: int, status: _Status, /) -> None: ...

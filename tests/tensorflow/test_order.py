@@ -45,11 +45,38 @@ def in_parallel_iterations(x):
     )
 
 
+def under_one_name(x):
+    return [hvd.allreduce(slowly(x, index), op=hvd.Sum, name="same") for index in range(COUNT)]
+
+
+def under_one_name_in_branches(x):
+    def branch(index):
+        return tf.cond(x < 9, lambda: hvd.allreduce(slowly(x, index), op=hvd.Sum, name="same"), lambda: x)
+
+    return [branch(index) for index in range(COUNT)]
+
+
+def under_one_name_in_functions(x):
+    inner = tf.function(lambda y: hvd.allreduce(y, op=hvd.Sum, name="same"))
+    return [inner(slowly(x, index)) for index in range(COUNT)]
+
+
+def in_nested_loops(x):
+    def row(values):
+        return tf.map_fn(lambda i: hvd.allreduce(slowly(x, 0) + i, op=hvd.Sum), values, parallel_iterations=10)
+
+    return tf.reshape(tf.map_fn(row, tf.reshape(tf.range(COUNT, dtype=x.dtype), (3, -1)), parallel_iterations=10), [-1])
+
+
 def check_all_orders():
     for function, modes in [
         (independent, ["function", "xla", "session"]),
         (named_in_opposite_orders, ["function", "session"]),
         (in_branches, ["function", "xla", "session"]),
+        (under_one_name, ["function", "session"]),
+        (under_one_name_in_branches, ["function", "session"]),
+        (under_one_name_in_functions, ["function"]),
+        (in_nested_loops, ["function", "session"]),
         (in_functions, ["function", "xla"]),
         (in_parallel_iterations, ["function", "xla", "session"]),
     ]:
@@ -112,3 +139,15 @@ def test_ctrl_c_ends_an_eager_wait(tmp_path):
             hvd.allreduce(1.0)
         (tmp_path / "interrupted").touch()
     jobs.wait_until((tmp_path / "interrupted").exists)
+
+
+def test_a_script_may_end_while_its_pipeline_prefetches():
+    code = """
+        import tensorflow as tf, halay.tensorflow as hvd
+        hvd.init()
+        values = iter(tf.data.Dataset.range(10**7).map(lambda i: hvd.allreduce(i, name='data')).prefetch(8))
+        print([int(next(values)) for _ in range(3)])
+        hvd.barrier()
+    """
+    result = jobs.run("-np", "2", *jobs.python(code))
+    assert (result.returncode, result.stdout.count(b"[0, 1, 2]")) == (0, 2), result.stderr.decode()

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Iterable
 from typing import Any
 
+from halay import _native
 from halay._config import read_settings
 from halay._runtime import current
 from halay._runtime.process_sets import ProcessSet, check_ranks, forget, global_process_set, register
@@ -89,4 +90,5 @@ def _check_sets(process_sets: Iterable[ProcessSet] | str | None, size: int) -> l
 
 
 # Registered on import, so that it runs after the script's own exit handlers, which may still communicate.
+atexit.register(_native.close_graphs)  # Runs second, when no op waits for a peer any more.
 atexit.register(_end, Cause.EXITED)

@@ -47,14 +47,14 @@ class _KernelFrame(Frame):
 
 
 def _on_compute(
-    inputs: tuple[bytes, tuple[bytes, list[int]]], context: int, done: int, iteration: int
+    inputs: tuple[bytes, tuple[bytes, list[int]]], context: int, done: int, loop: int, iteration: int
 ) -> execute.Status:
     instruction, frame = decode(inputs[0]), _KernelFrame(context, *inputs[1])
     if not done:
         return execute.run(instruction, frame)
-    if iteration > 0 and instruction.name is not None and instruction.name.startswith(GENERATED):
-        # A session runs a loop's iterations side by side.
-        instruction = instruction._replace(name=f"{instruction.name}, iteration {iteration}")
+    if (loop or iteration) and instruction.name is not None and instruction.name.startswith(GENERATED):
+        # A session runs a loop's iterations side by side. A loop's id covers the iterations of those around it.
+        instruction = instruction._replace(name=f"{instruction.name}, iteration {iteration} of loop {loop:x}")
     return execute.start(instruction, frame, functools.partial(_native.tensorflow_finish, context, done))
 
 

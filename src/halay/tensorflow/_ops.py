@@ -28,8 +28,8 @@ _WITH_ROWS = (Action.ALLGATHER, Action.ALLTOALL, Action.REDUCESCATTER)
 _WITH_TENSORS = (Action.ALLREDUCE, Action.BROADCAST, *_WITH_ROWS)
 _STACKED = {ReduceOp.Min: tf.reduce_min, ReduceOp.Max: tf.reduce_max, ReduceOp.Product: tf.reduce_prod}
 
-# For each graph, the names made up so far for each process set.
-_names_made: weakref.WeakKeyDictionary[Any, collections.Counter[object]] = weakref.WeakKeyDictionary()
+# For each graph, how often each name, or none, has been used with each process set.
+_name_uses: weakref.WeakKeyDictionary[Any, collections.Counter[object]] = weakref.WeakKeyDictionary()
 
 
 def apply(instruction: Instruction, inputs: Sequence[Any], order: Any = None) -> list[Any]:
@@ -46,7 +46,7 @@ def apply(instruction: Instruction, inputs: Sequence[Any], order: Any = None) ->
         except tf.errors.CancelledError:
             raise_interruption()
             raise
-    instruction = _name_if_unordered(instruction)
+    instruction = _name_uniquely(instruction)
     if order is not None or _compat.is_compiling():
         return _apply_compiled(instruction, inputs, order_handle() if order is None else order)
     return _apply_in_graph(instruction, inputs)
@@ -65,13 +65,17 @@ def _output_dtypes(instruction: Instruction, inputs: list[Any]) -> list[Any]:
     return [x.dtype.base_dtype for x in inputs] + [tf.int32] * has_counts
 
 
-def _name_if_unordered(instruction: Instruction) -> Instruction:
-    unordered = [graph for graph in _compat.enclosing_graphs() if not _compat.keeps_program_order(graph)]
-    if not unordered or instruction.name is not None or instruction.action not in _WITH_TENSORS:
+def _name_uniquely(instruction: Instruction) -> Instruction:
+    """Ops that may run side by side must have names, and different ones."""
+    graphs = _compat.enclosing_graphs()
+    unordered = [graph for graph in graphs if not _compat.keeps_program_order(graph)]
+    name = instruction.name
+    if instruction.action not in _WITH_TENSORS or (name is None and not unordered):
         return instruction
-    made = _names_made.setdefault(unordered[-1], collections.Counter())
-    made[instruction.ranks] += 1
-    return instruction._replace(name=f"{GENERATED}{made[instruction.ranks]}")
+    uses = _name_uses.setdefault(unordered[-1] if unordered else graphs[0], collections.Counter())
+    uses[instruction.ranks, name] += 1
+    use = uses[instruction.ranks, name]
+    return instruction._replace(name=f"{GENERATED}{use}" if name is None else name if use == 1 else f"{name} ({use})")
 
 
 def _apply_in_graph(instruction: Instruction, inputs: list[Any]) -> list[Any]:
