@@ -72,13 +72,20 @@ def test_shutdown_from_a_signal_handler_ends_every_wait(tmp_path):
 @pytest.mark.parametrize("handler", ["interrupt", "shutdown"])
 @pytest.mark.parametrize("call", ["blocking", "asynchronous"])
 def test_a_signal_at_any_instant_leaves_nothing_stuck(handler, call):
-    signal.signal(signal.SIGALRM, signal.default_int_handler if handler == "interrupt" else lambda *_: hvd.shutdown())
+    signals = []
+
+    def on_signal(*details):
+        signals.append(details[0])
+        signal.default_int_handler(*details) if handler == "interrupt" else hvd.shutdown()
+
+    signal.signal(signal.SIGALRM, on_signal)
     rng, data = random.Random(0), np.ones(1)
     for _ in range(300):
+        signals.clear()
         with contextlib.suppress(KeyboardInterrupt, hvd.HorovodInternalError, ValueError):
             # Only one rank is hit, so that the other is never hit on its way out.
             signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-5, 1e-3) * (hvd.rank() == 0))
-            while True:
+            while not signals:  # Python drops an interrupt that strikes in a finalizer.
                 hvd.allreduce_(data) if call == "blocking" else hvd.synchronize(hvd.allreduce_async(data))
         if hvd.is_initialized() and hvd.size() == 1:
             with contextlib.suppress(hvd.HorovodInternalError):

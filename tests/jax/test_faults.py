@@ -3,6 +3,7 @@ import time
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import halay.jax as hvd
@@ -156,3 +157,10 @@ def test_an_interrupt_ends_a_rank_whose_step_can_never_finish():
     assert result.returncode != 0
     assert b"rank 0" in output_of(1, result.stdout)[0]
     assert output_of(0, result.stderr, "stderr")[-1] == b"KeyboardInterrupt"
+
+
+@pytest.mark.ranks(2)
+def test_an_integer_that_jax_would_cut_short_is_refused():
+    with pytest.raises(ValueError, match="does not fit int32"):
+        hvd.broadcast(np.array([2**40 + 1]), 0)
+    assert hvd.broadcast(np.array([hvd.rank()]), 1) == 1

@@ -166,3 +166,10 @@ def test_tf_keras_in_a_session():
     expected, _ = train(plain, [part.reshape(-1, part.shape[-1]) for part in data()], 4 * ROWS, 1)
     np.testing.assert_allclose(actual, expected, atol=1e-5)
     assert mean == 0.5
+
+
+@on(*ALL)
+def test_an_optimizer_that_is_wrapped_after_training_reduces():
+    model = fit_alone(sgd())
+    hvd.DistributedOptimizer(model.optimizer)
+    assert_same(fit_ranks(None, model=model, callbacks=broadcast()), fit_alone(None, model=fit_alone(sgd())))

@@ -129,3 +129,11 @@ def test_a_stateless_loop():
         weights, slots = step(weights, slots, x, y)
     model.set_weights(weights)
     assert_same(model, fit_alone(sgd()))
+
+
+@on("tf_keras")
+def test_two_computed_gradients_of_one_variable_are_each_reduced_once():
+    optimizer, variable = summing(), tf.Variable(0.0)
+    for pairs in [optimizer.compute_gradients(lambda n=n: variable * n, [variable]) for n in (1, 10)]:
+        optimizer.apply_gradients(pairs)
+    assert variable.numpy() == pytest.approx(-1.1)

@@ -156,5 +156,30 @@ def test_a_v1_optimizer_leaves_no_gradient_unreduced():
     optimizer.apply_gradients([(tf.constant(hvd.rank() + 1.0), first)])
     assert first == -6
     pairs = optimizer.compute_gradients(lambda: first * 1, [first])
-    with pytest.raises(ValueError, match="did not come from compute_gradients"):
-        optimizer.apply_gradients([*pairs, (tf.constant(1.0), second)])
+    optimizer.apply_gradients([*pairs, (tf.constant(1.0), second)])
+    assert (first, second) == (-8, -2)
+    for pair in optimizer.compute_gradients(lambda: first + second, [first, second]):
+        optimizer.apply_gradients([pair])
+    assert (first, second) == (-10, -4)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"), [({}, -18), ({"op": hvd.Sum}, -36), ({"backward_passes_per_step": 2}, -36)]
+)
+def test_several_train_ops_for_one_variable(options, expected):
+    with tf.Graph().as_default(), v1.Session() as session:
+        weight = v1.Variable(0.0, use_resource=True)
+        small, large = (weight * float(scale * (hvd.rank() + 1)) for scale in (1, 10))
+        optimizer = hvd.DistributedOptimizer(v1.train.GradientDescentOptimizer(1.0), **options)
+        computed = [optimizer.compute_gradients(loss) for loss in (small, large)]
+        steps = [optimizer.apply_gradients([(tf.clip_by_value(grad, -99, 99), weight)]) for ((grad, _),) in computed]
+        steps.append(optimizer.apply_gradients([(tf.gradients(small, weight)[0], weight)]))
+        session.run([v1.global_variables_initializer(), v1.local_variables_initializer()])
+        for step in steps * options.get("backward_passes_per_step", 1):
+            session.run(step)
+        assert session.run(weight) == expected
+
+        optimizer.compute_gradients(small)
+        if options:
+            with pytest.raises(ValueError, match="cannot tell"):
+                optimizer.apply_gradients([(v1.placeholder(tf.float32, []), weight)])

@@ -9,7 +9,7 @@ import numpy as np
 from halay._api.basics import rank, size
 from halay._keras import _compat
 from halay._keras.backend import Backend
-from halay._keras.distribution import innermost
+from halay._keras.distribution import innermost, state_of
 from halay._keras.variables import shared_variables
 
 Logs = dict[str, Any] | None
@@ -41,6 +41,13 @@ class BroadcastGlobalVariables(_Callback):
         if not hasattr(var, "assign"):
             raise ValueError(f"local_variables must be variables, not {type(var).__name__}.")
         self._local.append(var)
+
+    def on_train_begin(self, logs: Logs = None) -> None:
+        optimizer = innermost(self.model.optimizer)
+        state = state_of(optimizer)
+        if state is not None and state.is_newer_than_step and hasattr(self.model, "make_train_function"):
+            state.is_newer_than_step = False
+            self.model.make_train_function(force=True)
 
     def on_batch_begin(self, batch: int, logs: Logs = None) -> None:
         # Not at the start of training, when another callback may have a checkpoint still to restore.

@@ -29,6 +29,8 @@ class Distribution:
         self.options = options
         self.reducer = options.backend.reducer(options.reduction, options.scales_local)
         self.local_variables: list[Any] = []
+        # A model may still hold a step that was traced before this optimizer was distributed.
+        self.is_newer_than_step = True
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Distribution":
         return type(self)(self.options)

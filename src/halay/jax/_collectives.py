@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from halay._api.calls import Preparing
 from halay._api.compression import Compressor, NoneCompressor
@@ -159,6 +160,10 @@ class _Leaves:
                 f"{subject} is a {type(leaf).__name__} that JAX cannot make an array of. "
                 "For objects use allgather_object or broadcast_object."
             ) from None
+        if isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind in "iu" and leaf.dtype != array.dtype:
+            limits = np.iinfo(array.dtype)
+            if leaf.size and not limits.min <= leaf.min() <= leaf.max() <= limits.max:
+                raise ValueError(f"{subject} does not fit {array.dtype}. Set jax_enable_x64, or use halay.numpy.")
         if _is_key(array) and self._action in (Action.ALLREDUCE, Action.REDUCESCATTER):
             raise TypeError(f"{subject} is a random key, which cannot be reduced. Leave it out, or broadcast it.")
         if not array.shape and self._action not in (Action.ALLREDUCE, Action.BROADCAST):

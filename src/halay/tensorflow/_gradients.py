@@ -24,6 +24,10 @@ class GradientReducer:
     def is_local(self, variable: Any) -> bool:
         return bool(self._local) and identity(variable) in self._local
 
+    def is_repeatable(self) -> bool:
+        """Whether reducing again does no harm: an average of equal gradients is those gradients."""
+        return self._reduction.op == ReduceOp.Average and not self._local
+
     def reduce(self, grads: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
         """None stays None, and must be so on every rank."""
         reduction, results = self._reduction, list(grads)

@@ -1,6 +1,6 @@
 """DistributedOptimizer, and its form for the optimizers of tf.compat.v1.train."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import tensorflow as tf
@@ -9,7 +9,8 @@ from halay._api.compression import Compressor, NoneCompressor
 from halay._api.gradient_options import check_passes, check_reduction
 from halay._request import ReduceOp
 from halay._runtime.process_sets import ProcessSet, global_process_set
-from halay.tensorflow._gradients import GradientReducer, divide, identity
+from halay.tensorflow._gradients import GradientReducer, divide
+from halay.tensorflow._provenance import Provenance
 
 v1 = tf.compat.v1
 
@@ -80,34 +81,23 @@ class _DistributedOptimizer(tf.compat.v1.train.Optimizer):
         self._reducer = reducer
         self._passes = passes
         self._divisor = divisor
-        # For each variable that compute_gradients() has covered: whether its gradient is due, if it accumulates.
-        self._is_due: dict[int, Any] = {}
+        self._provenance = Provenance(reducer, passes)
 
     def register_local_var(self, var: Any) -> None:
         """Leave this variable's gradient unreduced."""
         self._reducer.keep_local(var)
 
     def compute_gradients(self, *arguments: Any, **keywords: Any) -> list[tuple[Any, Any]]:
-        pairs, is_due = self._reduce(self._optimizer.compute_gradients(*arguments, **keywords))
-        self._is_due.update({identity(variable): is_due for _, variable in pairs})
-        return pairs
+        pairs = self._optimizer.compute_gradients(*arguments, **keywords)
+        variables = [variable for _, variable in pairs]
+        grads, is_due = self._reduce([grad for grad, _ in pairs], variables)
+        self._provenance.note(grads, variables, is_due)
+        return list(zip(grads, variables, strict=True))
 
     def apply_gradients(
         self, grads_and_vars: Iterable[tuple[Any, Any]], global_step: Any = None, name: str | None = None
     ) -> Any:
-        pairs = list(grads_and_vars)
-        covered = [identity(variable) in self._is_due for _, variable in pairs]
-        if not any(covered):  # They come from tf.gradients or a tape, and are still this rank's own.
-            pairs, is_due = self._reduce(pairs)
-        elif all(covered):
-            is_due = self._is_due[identity(pairs[0][1])]
-        else:
-            raise ValueError(
-                f'The gradient of "{pairs[covered.index(False)][1].name}" did not come from compute_gradients(), '
-                "unlike the others, so it is not reduced. Compute them all there, or none."
-            )
-        if tf.executing_eagerly():
-            self._is_due.clear()
+        pairs, is_due = self._provenance.reduce_the_rest(list(grads_and_vars), self._reduce)
         if is_due is None:
             return self._optimizer.apply_gradients(pairs, global_step=global_step, name=name)
         # The step counts every pass, as in Horovod.
@@ -127,10 +117,9 @@ class _DistributedOptimizer(tf.compat.v1.train.Optimizer):
     def variables(self) -> Any:
         return self._optimizer.variables()
 
-    def _reduce(self, pairs: Sequence[tuple[Any, Any]]) -> tuple[list[tuple[Any, Any]], Any]:
-        grads, variables = [grad for grad, _ in pairs], [variable for _, variable in pairs]
+    def _reduce(self, grads: list[Any], variables: list[Any]) -> tuple[list[Any], Any]:
         if self._passes == 1:
-            return list(zip(self._reducer.reduce(grads, variables), variables, strict=True)), None
+            return self._reducer.reduce(grads, variables), None
 
         present = [index for index, grad in enumerate(grads) if grad is not None]
         is_due, totals = self._accumulate([grads[index] for index in present], [variables[index] for index in present])
@@ -141,7 +130,7 @@ class _DistributedOptimizer(tf.compat.v1.train.Optimizer):
 
         for index, grad in zip(present, tf.cond(is_due, reduce, lambda: totals), strict=True):
             grads[index] = grad
-        return list(zip(grads, variables, strict=True)), is_due
+        return grads, is_due
 
     def _accumulate(self, grads: list[Any], variables: list[Any]) -> tuple[Any, list[Any]]:
         """Whether this pass completes a step, and the sums over the step's passes so far."""

@@ -5,14 +5,15 @@ Gradients are reduced where the optimizer first sees them: as it computes them, 
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import tensorflow as tf
 
 from halay._keras import _compat
 from halay._keras.distribution import Distributed, Distribution, Options, add_hooks, innermost, state_of
 from halay._request import ReduceOp
-from halay.tensorflow._gradients import divide, identity
+from halay.tensorflow._gradients import GradientReducer, divide, identity
+from halay.tensorflow._provenance import Provenance
 
 _Method = Callable[..., Any]
 
@@ -20,14 +21,6 @@ _Method = Callable[..., Any]
 def hook(optimizer: Any, options: Options) -> None:
     _hook_loss_scalers()
     add_hooks(optimizer, _Hooks, options, **_hooked_methods(type(optimizer)))
-
-
-class _Computed(NamedTuple):
-    """A variable's gradient has been through `reduce`, and waits to be applied."""
-
-    graph: Any
-    is_due: Any
-    variable: Any  # Held, so that no other takes its identity.
 
 
 class _Sums(NamedTuple):
@@ -41,32 +34,16 @@ class _State(Distribution):
         super().__init__(options)
         self.is_inside = False
         self.sums: dict[tuple[int, ...], _Sums] = {}
-        self._computed: dict[int, _Computed] = {}
+        self._provenance = Provenance(cast(GradientReducer, self.reducer), options.passes)
 
     def after_computing(self, optimizer: Any, grads: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
         grads, is_due = self._reduce(optimizer, grads, variables)
-        self._computed |= {identity(variable): _Computed(_graph(), is_due, variable) for variable in variables}
+        self._provenance.note(grads, variables, is_due)
         return grads
 
     def before_applying(self, optimizer: Any, pairs: list[Any]) -> tuple[list[Any], Any]:
         """The reduced pairs, and whether they are to be applied now if that depends on the pass."""
-        marks = [self._computed.pop(identity(variable), None) for _, variable in pairs]
-        fresh = [index for index, mark in enumerate(marks) if mark is None or mark.graph is not _graph()]
-        if not fresh:
-            return pairs, next((mark.is_due for mark in marks if mark), None)
-        options = self.options
-        # An average of equal gradients is those gradients. Nothing else may be reduced when in doubt.
-        is_repeatable = options.reduction.op == ReduceOp.Average and options.passes == 1 and not self.local_variables
-        if (any(marks[index] for index in fresh) and not is_repeatable) or (options.passes > 1 and any(marks)):
-            raise ValueError(
-                "apply_gradients() cannot tell which of these gradients are reduced already. Compute them all with "
-                "the optimizer, in the function that applies them, or compute them all with a tape."
-            )
-        variables = [pairs[index][1] for index in fresh]
-        grads, is_due = self._reduce(optimizer, [pairs[index][0] for index in fresh], variables)
-        for index, grad, variable in zip(fresh, grads, variables, strict=True):
-            pairs[index] = grad, variable
-        return pairs, is_due
+        return self._provenance.reduce_the_rest(pairs, functools.partial(self._reduce, optimizer))
 
     def _reduce(self, optimizer: Any, grads: Sequence[Any], variables: Sequence[Any]) -> tuple[list[Any], Any]:
         options = self.options
@@ -121,10 +98,6 @@ class _State(Distribution):
 
 class _Hooks(Distributed):
     _halay_state_type = _State
-
-
-def _graph() -> Any:
-    return None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
 
 
 def _outermost(method: _Method, hooked: _Method) -> Any:
