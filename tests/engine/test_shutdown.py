@@ -83,6 +83,8 @@ def test_a_signal_at_any_instant_leaves_nothing_stuck(handler, call):
     for _ in range(300):
         signals.clear()
         with contextlib.suppress(KeyboardInterrupt, hvd.HorovodInternalError, ValueError):
+            # Starts the progress thread, as threading.Thread.start() turns an interrupt into other errors.
+            hvd.synchronize(hvd.allreduce_async(data))
             # Only one rank is hit, so that the other is never hit on its way out.
             signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-5, 1e-3) * (hvd.rank() == 0))
             while not signals:  # Python drops an interrupt that strikes in a finalizer.
