@@ -8,7 +8,8 @@ import psutil
 import pytest
 
 from tests.rig.cluster import Cluster, require_cluster, wait_until
-from tests.rig.fixtures import cluster, reset_rigs  # noqa: F401
+
+pytest_plugins = ["tests.rig.fixtures"]
 
 
 def reaches(cluster, source, target):
