@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from halay._config import RENDEZVOUS_VARIABLE, Placement, read_settings
 from halay._launch.flags import FLAGS, Choices, why_variable_is_ignored
-from halay._launch.hosts import Host, parse_hosts, place
+from halay._launch.hosts import Host, parse_hosts, place_locally
 from halay._launch.job import Job, LaunchError, NotSupportedError
 
 _GRACE_SECONDS = 3.0
@@ -32,7 +32,7 @@ def make_job(choices: Choices, command: list[str], inherited: Mapping[str, str])
     _check_settings(environment)
     job = Job(
         command,
-        place(hosts, size),
+        place_locally(hosts, size),
         environment,
         grace_seconds=values.get("--grace-seconds", _GRACE_SECONDS),
         output_folder=values.get("--output-filename"),
