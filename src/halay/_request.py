@@ -5,12 +5,27 @@ import hashlib
 import json
 import math
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 # A pointer to contiguous memory, or (pointer, itemsize, shape, strides in bytes).
-Address: TypeAlias = int | tuple[int, int, tuple[int, ...], tuple[int, ...]]
+Memory: TypeAlias = int | tuple[int, int, tuple[int, ...], tuple[int, ...]]
+
+
+@dataclass(slots=True, eq=False)
+class OnDevice:
+    """The address of a tensor that a torch back end can carry. Only a device's transport takes these."""
+
+    # A torch tensor outside autograd.
+    tensor: Any
+    # Only tells which tensors overlap.
+    memory: Memory
+    # Where in its device's work the tensor is ready, once its request has been submitted.
+    mark: Any = None
+
+
+Address: TypeAlias = Memory | OnDevice
 Addresses: TypeAlias = Sequence[Address | None]
 # A call's name, or its number among the unnamed calls of its process set.
 Label: TypeAlias = int | str
@@ -28,7 +43,7 @@ REDUCIBLE_DTYPES = (
 )
 _DTYPE_CODES = {name: code for code, name in enumerate(REDUCIBLE_DTYPES)}
 # Bytes, dtype, op, prescale, postscale: `Layout` in native/collectives.h.
-_LAYOUT = struct.Struct("=QIIdd")
+LAYOUT = struct.Struct("=QIIdd")
 
 
 class ReduceOp(enum.IntEnum):
@@ -64,6 +79,15 @@ class TensorSpec(NamedTuple):
         return self.itemsize * math.prod(self.shape[1:])
 
 
+class Layout(NamedTuple):
+    """How a tensor is reduced."""
+
+    dtype: str
+    op: ReduceOp
+    prescale: float
+    postscale: float
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Signature:
     """All that must be the same on every rank. It is costly to build and cheap to use, so callers cache it."""
@@ -78,6 +102,8 @@ class Signature:
     names: tuple[str, ...] = ()
     # Anything else, worded to follow "rank 0 has".
     note: str = ""
+    # For each tensor, the type of its device, or "" in host memory. Empty if all are in host memory.
+    devices: tuple[str, ...] = ()
 
     text: str = field(init=False, repr=False)
     digest: bytes = field(init=False, repr=False)
@@ -86,9 +112,10 @@ class Signature:
 
     def __post_init__(self) -> None:
         scales = (self.prescale, self.postscale)
-        text = json.dumps([self.kind.value, self.tensors, self.op, *scales, self.root, self.names, self.note])
+        rest = (self.root, self.names, self.note, self.devices)
+        text = json.dumps([self.kind.value, self.tensors, self.op, *scales, *rest])
         layouts = b"".join(
-            _LAYOUT.pack(itemsize * abs(math.prod(shape)), _DTYPE_CODES.get(dtype, 0), self.op, *scales)
+            LAYOUT.pack(itemsize * abs(math.prod(shape)), _DTYPE_CODES.get(dtype, 0), self.op, *scales)
             for dtype, itemsize, shape in self.tensors
         )
         object.__setattr__(self, "text", text)
@@ -97,19 +124,28 @@ class Signature:
 
     @classmethod
     def parse(cls, text: str) -> "Signature":
-        kind, tensors, op, prescale, postscale, root, names, note = json.loads(text)
+        kind, tensors, op, prescale, postscale, root, names, note, devices = json.loads(text)
         specs = tuple(TensorSpec(dtype, itemsize, tuple(shape)) for dtype, itemsize, shape in tensors)
-        return cls(Kind(kind), specs, ReduceOp(op), prescale, postscale, root, tuple(names), note)
+        return cls(Kind(kind), specs, ReduceOp(op), prescale, postscale, root, tuple(names), note, tuple(devices))
 
     def layout(self, index: int) -> bytes:
-        return self.layouts[index * _LAYOUT.size : (index + 1) * _LAYOUT.size]
+        return self.layouts[index * LAYOUT.size : (index + 1) * LAYOUT.size]
+
+
+class Handover(Protocol):
+    """Keeps a request's work on a device in order with its caller's."""
+
+    def prepare(self, make: Callable[[], tuple[Addresses, Addresses]]) -> tuple[Addresses, Addresses]: ...
+
+    def take_back(self) -> None: ...
 
 
 @dataclass(slots=True)
 class Request:
     """One rank's call. Its payload depends on the kind:
 
-    - allgather: the rows of each tensor; alltoall: the rows for each member; join: the time. See `pack_counts`.
+    - allgather: the rows of each tensor; join: the time. See `pack_counts`.
+    - alltoall: the least and the most of its `splits`. But `prepare` gets the rows that each member has for this one.
     - allreduce: nothing, or a byte for each tensor. Then a tensor travels only if its byte is odd on some rank.
     """
 
@@ -118,10 +154,28 @@ class Request:
     sources: Addresses = ()
     targets: Addresses = ()
     payload: bytes = b""
-    # Gives the sources and targets where they depend on the other ranks' payloads.
+    # Gives the sources and targets where they depend on the other ranks' payloads. It may make new tensors on
+    # a device, but must not write to those in `sources`.
     prepare: Callable[[Payloads], tuple[Addresses, Addresses]] | None = None
     # Keeps the memory behind the addresses alive.
     owner: object = None
+    # In an alltoall, the rows for each member.
+    splits: Sequence[int] = ()
+    # Set by the engine, if any tensor is on a device.
+    handover: Handover | None = None
+
+
+def unpack_layouts(layouts: bytes) -> Iterator[tuple[int, Layout]]:
+    """Each tensor's size in bytes, and its layout."""
+    for size, code, op, prescale, postscale in LAYOUT.iter_unpack(layouts):
+        yield size, Layout(REDUCIBLE_DTYPES[code], ReduceOp(op), prescale, postscale)
+
+
+def device_types(addresses: Addresses) -> tuple[str, ...]:
+    """As `Signature.devices`."""
+    if OnDevice not in map(type, addresses):
+        return ()
+    return tuple([address.tensor.device.type if isinstance(address, OnDevice) else "" for address in addresses])
 
 
 def pack_counts(counts: Sequence[int]) -> bytes:

@@ -22,7 +22,7 @@ class Adapter(Hashable, Protocol[T]):
         """Where the elements lie, or None if they must be staged. Raises for what is no dense tensor."""
 
     def stage(self, tensor: T) -> T:
-        """A contiguous copy in host memory."""
+        """A contiguous copy that has an address."""
 
     def unstage(self, result: T, like: T) -> T:
         """`result` on the device of `like`."""
@@ -30,7 +30,7 @@ class Adapter(Hashable, Protocol[T]):
     def assign(self, tensor: T, result: T) -> None: ...
 
     def empty(self, like: T, shape: Sequence[int]) -> T:
-        """A contiguous tensor with the dtype of `like`, which is in host memory."""
+        """A contiguous tensor with the dtype and device of `like`, which has an address."""
 
     def hold(self, tensor: T) -> object:
         """Keeps the memory alive, whatever the script does to `tensor`."""

@@ -44,7 +44,9 @@ def allreduce(
 ) -> Call[list[T]]:
     with Preparing(Kind.ALLREDUCE, name, process_set) as engine:
         operands = Operands(adapter, tensors, in_place)
-        signature = signatures.for_reduction(adapter, False, op, float(prescale), float(postscale), operands.forms)
+        signature = signatures.for_reduction(
+            adapter, False, op, float(prescale), float(postscale), operands.forms, devices=operands.devices
+        )
         if in_place:
             for source in operands.sources:
                 check_distinct_elements(source)
@@ -67,7 +69,7 @@ def broadcast(
         root = signatures.check_root(root_rank, engine.members.ranks)
         is_root = root == engine.members.ranks[engine.me]
         operands = Operands(adapter, tensors, in_place and not is_root)
-        signature = signatures.for_broadcast(adapter, root, operands.forms, tensor_names)
+        signature = signatures.for_broadcast(adapter, root, operands.forms, tensor_names, operands.devices)
         targets: Addresses
         if in_place:
             targets = [None] * len(operands.sources) if is_root else operands.sources
@@ -90,7 +92,9 @@ def reducescatter(
 ) -> Call[list[T]]:
     with Preparing(Kind.REDUCESCATTER, name, process_set) as engine:
         operands = Operands(adapter, tensors)
-        signature = signatures.for_reduction(adapter, True, op, float(prescale), float(postscale), operands.forms)
+        signature = signatures.for_reduction(
+            adapter, True, op, float(prescale), float(postscale), operands.forms, devices=operands.devices
+        )
         targets = operands.allocate(
             (divide_rows(shape[0], len(engine.members))[engine.me], *shape[1:]) for _, shape in operands.forms
         )
@@ -103,7 +107,7 @@ def allgather(
     """The result holds the gathered tensors and, for each, the rows that each member gave."""
     with Preparing(Kind.ALLGATHER, name, process_set) as engine:
         operands = Operands(adapter, tensors)
-        signature = signatures.for_rows(adapter, Kind.ALLGATHER, operands.forms, note)
+        signature = signatures.for_rows(adapter, Kind.ALLGATHER, operands.forms, note, operands.devices)
     rows: list[tuple[int, ...]] = []
 
     def prepare(payloads: Payloads) -> tuple[Addresses, Addresses]:
@@ -112,7 +116,7 @@ def allgather(
         return operands.sources, operands.allocate(shapes)
 
     payload = pack_counts([shape[0] for _, shape in operands.forms])
-    request = Request(signature, name, payload=payload, prepare=prepare)
+    request = Request(signature, name, operands.sources, payload=payload, prepare=prepare)
     return Call(engine, request, lambda: (operands.results(), rows), operands.hold)
 
 
@@ -122,16 +126,17 @@ def alltoall(
     """The result holds the received rows, and how many came from each member."""
     with Preparing(Kind.ALLTOALL, name, process_set) as engine:
         operands = Operands(adapter, [tensor])
-        signature = signatures.for_rows(adapter, Kind.ALLTOALL, operands.forms, note)
+        signature = signatures.for_rows(adapter, Kind.ALLTOALL, operands.forms, note, operands.devices)
         shape = operands.forms[0][1]
-        payload = pack_counts(signatures.check_splits(splits, shape[0], len(engine.members)))
+        sent = signatures.check_splits(splits, shape[0], len(engine.members))
     received: list[int] = []
 
     def prepare(payloads: Payloads) -> tuple[Addresses, Addresses]:
-        received.extend(unpack_counts(theirs)[engine.me] for theirs in payloads)
+        received.extend(unpack_counts(theirs)[0] for theirs in payloads)
         return operands.sources, operands.allocate([(sum(received), *shape[1:])])
 
-    request = Request(signature, name, payload=payload, prepare=prepare)
+    payload = pack_counts([min(sent), max(sent)])
+    request = Request(signature, name, operands.sources, payload=payload, prepare=prepare, splits=sent)
     return Call(engine, request, lambda: (operands.results()[0], received), operands.hold)
 
 

@@ -27,7 +27,7 @@ class Call(Generic[R]):
 
     def run(self) -> R:
         request = self.request
-        if request.signature.kind is Kind.ALLREDUCE:
+        if request.signature.kind is Kind.ALLREDUCE and not request.signature.devices:
             self.engine.allreduce(request.signature, request.name, request.sources, request.targets, request.owner)
         else:
             self.engine.run(request)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Generic
 
 from halay._api.adapter import Adapter, T
-from halay._request import Address
+from halay._request import Address, Memory, OnDevice, device_types
 
 
 class Operands(Generic[T]):
@@ -20,11 +20,12 @@ class Operands(Generic[T]):
         if None in self.sources:
             self._stage([index for index, source in enumerate(self.sources) if source is None])
         self.forms = tuple([(tensor.dtype, tensor.shape) for tensor in self.hosts])
+        self.devices = device_types(self.sources)
 
     def separate(self, itemsizes: Iterable[int]) -> None:
         """Stage tensors that share memory, as reducing them in place would count the shared part twice."""
         spans = sorted(
-            (*_span(source, itemsize * math.prod(shape)), index)
+            (*_span(_memory(source), itemsize * math.prod(shape)), index)
             for index, (source, itemsize, (_, shape)) in enumerate(
                 zip(self.sources, itemsizes, self.forms, strict=True)
             )
@@ -65,6 +66,7 @@ class Operands(Generic[T]):
 
 def check_distinct_elements(address: Address | None) -> None:
     """Raise for a view such as `expand` makes, which has no room for a result."""
+    address = address and _memory(address)
     if not isinstance(address, tuple) or 0 in address[2]:
         return
     _, extent, shape, strides = address
@@ -77,7 +79,11 @@ def check_distinct_elements(address: Address | None) -> None:
         extent += stride * (length - 1)
 
 
-def _span(address: Address, size: int) -> tuple[int, int]:
+def _memory(address: Address) -> Memory:
+    return address.memory if isinstance(address, OnDevice) else address
+
+
+def _span(address: Memory, size: int) -> tuple[int, int]:
     if isinstance(address, int):
         return address, address + size
     pointer, itemsize, shape, strides = address

@@ -86,6 +86,7 @@ def for_reduction(
     forms: tuple[Form, ...],
     names: tuple[str, ...] = (),
     note: str = "",
+    devices: tuple[str, ...] = (),
 ) -> Signature:
     kind = Kind.REDUCESCATTER if scatters else Kind.ALLREDUCE
     known_op = check_op(op)
@@ -95,21 +96,26 @@ def for_reduction(
         _check_reducible(spec.dtype, known_op, is_scaled=(prescale, postscale) != (1, 1))
         if scatters:
             _check_has_rows(kind, spec)
-    return Signature(kind, specs, known_op, prescale, postscale, names=names, note=note)
+    return Signature(kind, specs, known_op, prescale, postscale, names=names, note=note, devices=devices)
 
 
 @functools.lru_cache(_CACHED)
-def for_broadcast(adapter: Adapter[Any], root: int, forms: tuple[Form, ...], names: tuple[str, ...]) -> Signature:
-    return Signature(Kind.BROADCAST, describe_tensors(adapter, forms), root=root, names=names)
+def for_broadcast(
+    adapter: Adapter[Any], root: int, forms: tuple[Form, ...], names: tuple[str, ...], devices: tuple[str, ...]
+) -> Signature:
+    return Signature(Kind.BROADCAST, describe_tensors(adapter, forms), root=root, names=names, devices=devices)
 
 
 @functools.lru_cache(_CACHED)
-def for_rows(adapter: Adapter[Any], kind: Kind, forms: tuple[Form, ...], note: str = "") -> Signature:
+def for_rows(
+    adapter: Adapter[Any], kind: Kind, forms: tuple[Form, ...], note: str, devices: tuple[str, ...]
+) -> Signature:
     """For allgather and alltoall, where the number of rows is each rank's own."""
     specs = describe_tensors(adapter, forms)
     for spec in specs:
         _check_has_rows(kind, spec)
-    return Signature(kind, tuple(spec._replace(shape=(ANY_ROWS, *spec.shape[1:])) for spec in specs), note=note)
+    ragged = tuple(spec._replace(shape=(ANY_ROWS, *spec.shape[1:])) for spec in specs)
+    return Signature(kind, ragged, note=note, devices=devices)
 
 
 def describe_tensors(adapter: Adapter[Any], forms: tuple[Form, ...]) -> tuple[TensorSpec, ...]:

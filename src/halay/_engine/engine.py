@@ -9,16 +9,18 @@ import functools
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
-from halay._config import Patience
+from halay._config import Patience, read_device_backends
+from halay._engine.devices import Devices
 from halay._engine.execute import Agreed, Executor
 from halay._engine.faults import StallError, StallWatch, describe_fault
+from halay._engine.launch_order import Turn, launch_order
 from halay._engine.operation import Operation
 from halay._engine.rounds import Rounds
 from halay._engine.wheel import Claim, Wheel
-from halay._errors import HorovodInternalError
+from halay._errors import HorovodInternalError, list_ranks
 from halay._plan.members import Members, describe_call
 from halay._plan.posts import Announcement, Stance
 from halay._request import Addresses, Kind, Label, Payloads, Request, Signature, pack_counts, unpack_counts
@@ -42,15 +44,22 @@ class Engine:
         connect: Callable[[OnWait], Transport],
         patience: Patience,
         on_lost_rank: Callable[[int], None],
+        device_backends: Mapping[str, str] | None = None,
+        address: str = "127.0.0.1",
     ) -> None:
+        """`address` is where the other members reach this host, for a device's back end that cannot find it."""
         self.members = members
         self.me = me
+        # How many calls of `join` have returned.
+        self.joins = 0
         self._on_lost_rank = on_lost_rank
         self._transport = connect(self._check_for_stall)
-        self._executor = Executor(self._transport, members, me)
+        self._wheel = wheel = Wheel()
+        backends = read_device_backends() if device_backends is None else device_backends
+        self._devices = Devices(self._transport, members, me, backends, address, lambda: bool(wheel.holder))
+        self._executor = Executor(self._transport, self._devices, members, me)
         self._rounds = Rounds(self._transport, self._executor, members, me)
         self._stalls = StallWatch(patience, members, me)
-        self._wheel = Wheel()
         self._names_in_flight: dict[tuple[Kind, Label | None], Operation] = {}
         self._progress: list[threading.Thread] = []
         self._is_closed = False
@@ -58,7 +67,7 @@ class Engine:
     def allreduce(
         self, signature: Signature, name: str | None, sources: Addresses, targets: Addresses, owner: object
     ) -> None:
-        """As `run`, but with the agreement and the reduction in one native call."""
+        """As `run`, but with the agreement and the reduction in one native call. For host memory only."""
         label = next(self._rounds.numbers) if name is None else self._check_name(signature, name)
         arguments = (signature.layouts, sources, targets, signature.digest, label)
         if not self._try_directly(signature, label, self._transport.allreduce, arguments):
@@ -67,23 +76,41 @@ class Engine:
     def run(self, request: Request, yields: bool = False) -> Payloads | None:
         """Block until the request is done. Returns the members' payloads, or None if it yielded."""
         label = self._label(request)
+        if request.signature.devices:
+            return self._run_on_device(label, request, yields)
         payloads = self._try_directly(request.signature, label, self._agree_and_run, (request, label))
         return payloads or self._run_in_rounds(label, request, yields)
 
     def barrier(self) -> None:
         self.run(Request(_BARRIER))
 
-    def join(self) -> int:
+    def join(self, device: int = -1) -> int:
         """Stand in for this member until all have joined. Returns the rank that came last."""
+        self._devices.joined_on = device
+        with self._in_turn(Kind.JOIN, None):
+            pass  # What it launches for the others comes after its own calls.
         payloads = self._run_in_rounds(None, Request(_JOIN, payload=pack_counts([time.time_ns()]))) or ()
+        self.joins += 1
         return max(zip(map(unpack_counts, payloads), self.members.ranks, strict=True))[1]
 
-    def submit(self, request: Request, on_done: Callable[[Operation], None] | None = None) -> Operation:
+    def submit(
+        self, request: Request, on_done: Callable[[Operation], None] | None = None, is_watched: bool = True
+    ) -> Operation:
+        """Unless it `is_watched`, the request may stay unmatched for any time without being a stall."""
         label = self._label(request)
+        if request.signature.devices:
+            with self._aborting():
+                self._devices.hand_over(request)
         operation = Operation(Announcement(label, request.signature, request.payload), request, on_done)
+        operation.is_watched = is_watched
         if request.name is not None:
             self._names_in_flight[request.signature.kind, label] = operation
-        self._start(operation)
+        if request.handover is None:
+            self._start(operation)
+        else:
+            operation.turn = self._turn(request.signature.kind, label, functools.partial(self._start, operation))
+            with self._aborting():
+                launch_order.enter(operation.turn)
         return operation
 
     def refuse(self, kind: Kind, name: str | None, reason: str) -> None:
@@ -104,11 +131,15 @@ class Engine:
         if not operation.is_done:
             self._refuse_reentry()
             with self._aborting():
+                if (turn := operation.turn) is not None:
+                    self._await(turn)
                 self._serve(lambda: operation.is_done)
         self.poll(operation)
         if operation.error is not None:
             self._report_loss(operation.culprit)
             raise operation.error
+        if operation.handover is not None:
+            operation.handover.take_back()
         return operation.payloads
 
     def close(self, cause: Cause) -> None:
@@ -121,6 +152,7 @@ class Engine:
             for thread in self._progress:
                 if thread.is_alive():
                     thread.join(_CLOSE_SECONDS)
+            self._devices.wait_until_ended()
         self._transport.close()
 
     def _label(self, request: Request) -> Label | None:
@@ -166,9 +198,44 @@ class Engine:
             self._executor.run(Agreed(request.signature, payloads, request))
         return payloads
 
+    def _run_on_device(self, label: Label | None, request: Request, yields: bool) -> Payloads | None:
+        with self._aborting():
+            self._devices.hand_over(request)
+        with self._in_turn(request.signature.kind, label):
+            payloads = self._try_directly(request.signature, label, self._agree_and_run, (request, label))
+            if not payloads:
+                return self._run_in_rounds(label, request, yields)
+        assert request.handover is not None
+        request.handover.take_back()
+        return payloads
+
+    def _turn(self, kind: Kind, label: Label | None, on_due: Callable[[], None] | None = None) -> Turn:
+        return Turn(self, f"{describe_call(kind, label)} of {list_ranks(list(self.members.ranks))}", on_due)
+
+    @contextlib.contextmanager
+    def _in_turn(self, kind: Kind, label: Label | None) -> Iterator[None]:
+        self._refuse_reentry()
+        turn = self._turn(kind, label)
+        try:
+            with self._aborting():
+                launch_order.enter(turn)
+                self._await(turn)
+            yield
+        finally:
+            launch_order.leave(turn)
+
+    def _await(self, turn: Turn) -> None:
+        began = time.monotonic()
+        while not turn.is_due.wait(_TICK_SECONDS):
+            if self._transport.fault() is not None:
+                launch_order.release(turn)  # It will fail, and launch nothing.
+            elif (ahead := launch_order.ahead_of(turn)) is not None:
+                self._stalls.check_turn(turn.call, time.monotonic() - began, ahead.call)
+
     def _run_in_rounds(self, label: Label | None, request: Request, yields: bool = False) -> Payloads | None:
         self._refuse_reentry()
-        stance = Stance.YIELDS if yields else Stance.WAITS_ALONE if _is_only_thread() else Stance.WAITS
+        is_alone = _is_only_thread() and not launch_order.holds_any()
+        stance = Stance.YIELDS if yields else Stance.WAITS_ALONE if is_alone else Stance.WAITS
         operation = Operation(Announcement(label, request.signature, request.payload, stance), request)
         with self._aborting():
             self._rounds.add(operation)
@@ -237,7 +304,8 @@ class Engine:
 
     def _abort_for(self, error: BaseException) -> None:
         """This member has fallen out of step with the others, so none of them may go on."""
-        self._transport.abort(Cause.FAILED if isinstance(error, Exception) else Cause.INTERRUPTED)
+        cause = Cause.FAILED if isinstance(error, Exception) else Cause.INTERRUPTED
+        self._transport.abort(Cause.STALLED if isinstance(error, StallError) else cause)
 
     def _explain(self, fault: Fault, call: str) -> HorovodInternalError:
         cause, culprit = fault.args
@@ -255,7 +323,8 @@ class Engine:
                 self._stalls.check(describe_call(signature.kind, label), waited, late)
                 return
             # A joined rank waits for as long as the others have data, which is no stall.
-            oldest = next((o for o in list(self._rounds.unfinished) if o.announcement.signature is not _JOIN), None)
+            watched = (o for o in list(self._rounds.unfinished) if o.is_watched)
+            oldest = next((o for o in watched if o.announcement.signature is not _JOIN), None)
             if oldest is not None:
                 waited = time.monotonic() - oldest.began
                 self._stalls.check(str(oldest), waited, lambda: late() or self._rounds.missing(oldest))

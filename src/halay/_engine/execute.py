@@ -1,12 +1,29 @@
 """Turns agreed calls into transport calls."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+import functools
+from array import array
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
+from halay._engine.devices import Devices
+from halay._native import address_of
 from halay._plan.fusion import fuse, travelling_tensors
 from halay._plan.members import Members
-from halay._request import Address, Addresses, Kind, Payloads, Request, Signature, divide_rows, unpack_counts
+from halay._request import (
+    Address,
+    Addresses,
+    Kind,
+    Payloads,
+    Request,
+    Signature,
+    divide_rows,
+    pack_counts,
+    unpack_counts,
+)
 from halay._transport.interface import Transport
+
+if TYPE_CHECKING:
+    from halay._transport.devices.transport import DeviceTransport
 
 
 class Agreed(NamedTuple):
@@ -19,14 +36,17 @@ class Agreed(NamedTuple):
         if self.request is None:
             nothing = [None] * len(self.signature.tensors)
             return nothing, nothing
-        if self.request.prepare is not None:
+        if self.request.prepare is None:
+            return self.request.sources, self.request.targets
+        if self.request.handover is None:
             return self.request.prepare(self.payloads)
-        return self.request.sources, self.request.targets
+        return self.request.handover.prepare(functools.partial(self.request.prepare, self.payloads))
 
 
 class Executor:
-    def __init__(self, transport: Transport, members: Members, me: int) -> None:
+    def __init__(self, transport: Transport, devices: Devices, members: Members, me: int) -> None:
         self._transport = transport
+        self._devices = devices
         self._members = members
         self._me = me
 
@@ -37,10 +57,12 @@ class Executor:
     def run(self, call: Agreed, *fused: Agreed) -> None:
         kind = call.signature.kind
         if kind is Kind.ALLREDUCE:
-            self._transport.allreduce(*_concatenate(call, *fused))
+            for transport, layouts, sources, targets in self._divide(call, *fused):
+                transport.allreduce(layouts, sources, targets)
         elif kind is Kind.BROADCAST:
             root = self._members.ranks.index(call.signature.root)
-            self._transport.broadcast(*_concatenate(call, *fused), root)
+            for transport, layouts, sources, targets in self._divide(call, *fused):
+                transport.broadcast(layouts, sources, targets, root)
         elif kind is Kind.ALLGATHER:
             self._allgather(call)
         elif kind is Kind.ALLTOALL:
@@ -48,27 +70,59 @@ class Executor:
         elif kind is Kind.REDUCESCATTER:
             self._reducescatter(call)
 
+    def _divide(self, *calls: Agreed) -> Iterator[tuple["Transport | DeviceTransport", bytes, Addresses, Addresses]]:
+        """The tensors that travel, for each transport that carries some."""
+        if not calls[0].signature.devices:
+            yield self._transport, *_concatenate(*calls)
+            return
+        parts: dict[str, list[tuple[bytes, Address | None, Address | None]]] = {}
+        for call in calls:
+            sources, targets = call.addresses()
+            chosen = travelling_tensors(call.payloads)
+            for index in range(len(sources)) if chosen is None else chosen:
+                entry = call.signature.layout(index), sources[index], targets[index]
+                parts.setdefault(call.signature.devices[index], []).append(entry)
+        for device_type, entries in parts.items():
+            layouts, sources, targets = zip(*entries, strict=True)
+            transport = self._devices.transport(device_type, sources) if device_type else self._transport
+            yield transport, b"".join(layouts), sources, targets
+
+    def _carrier(self, call: Agreed, index: int, source: Address | None) -> "Transport | DeviceTransport":
+        devices = call.signature.devices
+        return self._devices.transport(devices[index], [source]) if devices and devices[index] else self._transport
+
     def _allgather(self, call: Agreed) -> None:
         sources, targets = call.addresses()
         rows = [unpack_counts(payload) for payload in call.payloads]
         for index, spec in enumerate(call.signature.tensors):
             row_bytes = spec.row_bytes
-            self._transport.allgather(sources[index], targets[index], [row[index] * row_bytes for row in rows])
+            transport = self._carrier(call, index, sources[index])
+            transport.allgather(sources[index], targets[index], [row[index] * row_bytes for row in rows])
 
     def _alltoall(self, call: Agreed) -> None:
-        (source,), (target,) = call.addresses()
+        assert call.request is not None  # The matcher refuses an alltoall once a member has joined.
+        splits = call.request.splits
+        least, most = zip(*map(unpack_counts, call.payloads), strict=True)
+        rows = most if least == most else self._swap_counts(splits)
+        (source,), (target,) = call._replace(payloads=[pack_counts([count]) for count in rows]).addresses()
         row_bytes = call.signature.tensors[0].row_bytes
-        splits = [unpack_counts(payload) for payload in call.payloads]
-        sent = [rows * row_bytes for rows in splits[self._me]]
-        received = [theirs[self._me] * row_bytes for theirs in splits]
-        self._transport.alltoall(source, sent, target, received, max(map(max, splits)) * row_bytes)
+        sent, received = [count * row_bytes for count in splits], [count * row_bytes for count in rows]
+        self._carrier(call, 0, source).alltoall(source, sent, target, received, max(most) * row_bytes)
+
+    def _swap_counts(self, counts: Sequence[int]) -> Sequence[int]:
+        """What each member has for this one. Posting all counts to all would grow with the square of the members."""
+        ours, theirs = array("q", counts), array("q", counts)
+        each = [ours.itemsize] * len(counts)
+        self._transport.alltoall(address_of(ours), each, address_of(theirs), each, ours.itemsize)
+        return theirs
 
     def _reducescatter(self, call: Agreed) -> None:
         sources, targets = call.addresses()
         for index, spec in enumerate(call.signature.tensors):
             row_bytes = spec.row_bytes
             shares = [rows * row_bytes for rows in divide_rows(spec.shape[0], len(self._members))]
-            self._transport.reducescatter(call.signature.layout(index), [sources[index]], [targets[index]], shares)
+            transport = self._carrier(call, index, sources[index])
+            transport.reducescatter(call.signature.layout(index), [sources[index]], [targets[index]], shares)
 
 
 def _concatenate(*calls: Agreed) -> tuple[bytes, Addresses, Addresses]:

@@ -37,18 +37,22 @@ class StallWatch:
         self._last_warning = -float("inf")
 
     def check(self, call: str, waited: float, find_missing: Callable[[], list[int]]) -> None:
-        warn_after, fail_after = self._patience.warn_after, self._patience.fail_after
-        now = time.monotonic()
-        if waited < fail_after and min(waited, now - self._last_warning) < warn_after:
-            return
-        missing = find_missing()
-        if not missing:
-            return
-        text = (
-            f"{call}: rank {self._members.ranks[self._me]} has waited {waited:.0f} s for "
-            f"{self._members.describe(missing)}. Every rank must make the same calls, under the same names."
-        )
-        if waited >= fail_after:
+        if self._is_due(waited) and (missing := find_missing()):
+            advice = "Every rank must make the same calls, under the same names."
+            self._report(call, waited, f"{self._members.describe(missing)}. {advice}")
+
+    def check_turn(self, call: str, waited: float, call_ahead: str) -> None:
+        if self._is_due(waited):
+            advice = "On a device, every rank must call its process sets in the same order."
+            self._report(call, waited, f"its earlier {call_ahead} to start. {advice}")
+
+    def _is_due(self, waited: float) -> bool:
+        since_warning = time.monotonic() - self._last_warning
+        return waited >= self._patience.fail_after or min(waited, since_warning) >= self._patience.warn_after
+
+    def _report(self, call: str, waited: float, awaited: str) -> None:
+        text = f"{call}: rank {self._members.ranks[self._me]} has waited {waited:.0f} s for {awaited}"
+        if waited >= self._patience.fail_after:
             raise StallError(f"{text} The limit is set by --stall-check-shutdown-time-seconds.")
-        self._last_warning = now
+        self._last_warning = time.monotonic()
         notice(text)

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 
+from halay._engine.launch_order import Turn
 from halay._errors import HorovodInternalError
 from halay._plan.members import describe_call
 from halay._plan.posts import Announcement
@@ -10,7 +11,10 @@ from halay._request import Payloads, Request
 
 
 class Operation:
-    __slots__ = ("announcement", "began", "culprit", "error", "is_done", "on_done", "payloads", "request")
+    __slots__ = (
+        "announcement", "began", "culprit", "error", "handover", "is_done", "is_watched", "on_done", "payloads",
+        "request", "turn",
+    )  # fmt: skip
 
     def __init__(
         self, announcement: Announcement, request: Request, on_done: "Callable[[Operation], None] | None" = None
@@ -20,6 +24,11 @@ class Operation:
         self.on_done = on_done
         self.began = time.monotonic()
         self.is_done = False
+        # Whether a long wait for it is a stall.
+        self.is_watched = True
+        # These two belong to a request with tensors on a device.
+        self.handover = request.handover
+        self.turn: Turn | None = None
         self.error: HorovodInternalError | None = None
         # The member whose fault caused the error.
         self.culprit: int | None = None

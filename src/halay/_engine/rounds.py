@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable
 
 from halay._engine.execute import Agreed, Executor
+from halay._engine.launch_order import launch_order
 from halay._engine.operation import Operation
 from halay._errors import HorovodInternalError, MismatchError
 from halay._plan.matcher import Matcher, Verdict
@@ -87,6 +88,9 @@ class Rounds:
 
     def _retire(self, operation: Operation) -> None:
         del self.unfinished[operation]
+        if operation.turn is not None:
+            launch_order.leave(operation.turn)
+            operation.turn = None  # It refers to the operation, and a cycle would keep the tensors alive.
         if operation.on_done is not None:
             self._to_call_back.append((operation.on_done, operation))
 

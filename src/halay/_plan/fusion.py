@@ -12,7 +12,7 @@ def fuse(signatures: Sequence[Signature]) -> Iterator[list[int]]:
     def route(index: int) -> object:
         signature = signatures[index]
         can_share = signature.kind in (Kind.ALLREDUCE, Kind.BROADCAST)
-        return (signature.kind, signature.root) if can_share else index
+        return (signature.kind, signature.root, bool(signature.devices)) if can_share else index
 
     return (list(group) for _, group in itertools.groupby(range(len(signatures)), route))
 

@@ -13,6 +13,8 @@ class Members:
 
     ranks: tuple[int, ...]
     hosts: tuple[str, ...]
+    # Not known from the names, which two hosts may share.
+    spans_hosts: bool = False
 
     def __len__(self) -> int:
         return len(self.ranks)

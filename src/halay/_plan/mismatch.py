@@ -72,3 +72,8 @@ def _tensor_aspects(first: Signature, index: int) -> Iterator[tuple[str, Callabl
         subject = f', tensor "{first.names[index]}"'
     yield subject, lambda signature: f"dtype {signature.tensors[index].dtype}"
     yield subject, lambda signature: f"shape {signature.tensors[index].shape}".replace(str(ANY_ROWS), "any")
+    yield subject, lambda signature: _describe_place(signature.devices[index] if signature.devices else "")
+
+
+def _describe_place(device_type: str) -> str:
+    return f"a tensor on a {device_type} device" if device_type else "a tensor in host memory"

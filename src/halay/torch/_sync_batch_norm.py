@@ -48,13 +48,14 @@ class SyncBatchNorm(BatchNorm):
         return output
 
     def _track(self, mean: Tensor, variance: Tensor) -> None:
-        batches, momentum = self.num_batches_tracked, self.momentum
+        batches = self.num_batches_tracked
+        momentum: Any = self.momentum
         if batches is not None:
             batches.add_(1)
-            momentum = 1 / float(batches) if momentum is None else momentum
+            momentum = batches.to(mean.dtype).reciprocal() if momentum is None else momentum
         for running, value in ((self.running_mean, mean), (self.running_var, variance)):
             if running is not None:
-                running.copy_(running.to(value.dtype).lerp(value, momentum or 0.0))
+                running.copy_(running.to(value.dtype).lerp(value, 0.0 if momentum is None else momentum))
 
 
 class _Normalise(torch.autograd.Function):
@@ -66,7 +67,7 @@ class _Normalise(torch.autograd.Function):
         bias: Tensor | None,
         mean: Tensor,
         variance: Tensor,
-        count: int,
+        count: Tensor,
         eps: float,
     ) -> Tensor:
         ctx.save_for_backward(input, weight, mean, variance)
@@ -95,7 +96,7 @@ class _Normalise(torch.autograd.Function):
         return (input_grad, weight_grad if wants_weight else None, bias_grad if wants_bias else None, *[None] * 4)
 
 
-def _joint_statistics(input: Tensor) -> tuple[int, Tensor, Tensor]:
+def _joint_statistics(input: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Combines each rank's count, mean and variance. Sums of squares would lose a small variance."""
     dtype = torch.promote_types(input.dtype, torch.float32)
     channels = input.shape[1]
@@ -105,9 +106,10 @@ def _joint_statistics(input: Tensor) -> tuple[int, Tensor, Tensor]:
         variance, mean = torch.var_mean(input.to(dtype), _axes(input), correction=0)
         table[rank()] = torch.stack([torch.full_like(table[0, 0], input.numel() // channels), mean, variance])
     counts, means, variances = _sum_over_ranks(table).unbind(1)
-    count = int(counts[:, 0].sum())
-    if count < 2:
-        raise ValueError(f"Expected more than 1 value per channel over all ranks when training, got {count}.")
+    count = counts[:, 0].sum()
+    # Reading the count makes the host wait for a GPU, and only a rank with less than two values can be concerned.
+    if input.numel() < 2 * channels and count < 2:
+        raise ValueError(f"Expected more than 1 value per channel over all ranks when training, got {int(count)}.")
     mean = (counts * means).sum(0) / count
     variance = (counts * (variances + (means - mean).square())).sum(0) / count
     return count, mean.to(dtype), variance.to(dtype)

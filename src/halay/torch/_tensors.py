@@ -7,8 +7,12 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from halay._request import Address
+from halay._api.devices import BACKENDS, say_staged
+from halay._request import Address, Memory, OnDevice
 from halay.torch._compat import is_symbolic_zero
+
+# Then CPU tensors take the path of a GPU's, which is how that is tested.
+_CPU_IS_DEVICE = "cpu" in BACKENDS
 
 
 class TensorAdapter:
@@ -24,22 +28,36 @@ class TensorAdapter:
                 "Use sparse_allreduce_async, or to_dense()."
             )
         # A lazily conjugated or negated view holds other values than its memory does.
-        if not tensor.is_cpu or tensor.is_conj() or tensor.is_neg():
+        if tensor.is_conj() or tensor.is_neg():
+            return None
+        is_on_device = _CPU_IS_DEVICE or not tensor.is_cpu
+        if is_on_device and tensor.device.type not in BACKENDS:
             return None
         pointer = tensor.data_ptr()
         if not pointer and tensor.numel():
             if is_symbolic_zero(tensor):
                 return None
             raise TypeError(f"This {type(tensor).__name__} has no memory of its own. Pass a plain tensor.")
-        if tensor.is_contiguous():
-            return pointer
-        itemsize = tensor.element_size()
-        return pointer, itemsize, tuple(tensor.shape), tuple([step * itemsize for step in tensor.stride()])
+        memory = pointer if tensor.is_contiguous() else _strided(tensor, pointer)
+        # Not detach(): as in host memory, a result must not count as a change to a tensor that autograd has saved.
+        return OnDevice(tensor.data, memory) if is_on_device else memory
+
+    def is_on_device(self, tensor: Tensor) -> bool:
+        """Whether the tensor's address is an `OnDevice`."""
+        return _CPU_IS_DEVICE if tensor.is_cpu else tensor.device.type in BACKENDS
+
+    def devices(self, tensors: Sequence[Tensor]) -> tuple[str, ...]:
+        """As `Signature.devices`."""
+        types = tuple([tensor.device.type if self.is_on_device(tensor) else "" for tensor in tensors])
+        return types if any(types) else ()
 
     def stage(self, tensor: Tensor) -> Tensor:
         if tensor.is_meta:
             raise TypeError("A tensor on the meta device has no values to send. Create it on a real device.")
-        return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
+        device = tensor.device if self.is_on_device(tensor) else torch.device("cpu")
+        if device != tensor.device:
+            say_staged(tensor.device.type, "HALAY_DEVICE_BACKENDS names no back end for them.")
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device=device).copy_(tensor.detach())
 
     def unstage(self, result: Tensor, like: Tensor) -> Tensor:
         return result.to(like.device)
@@ -68,11 +86,18 @@ class TensorAdapter:
 adapter = TensorAdapter()
 
 
+def _strided(tensor: Tensor, pointer: int) -> Memory:
+    itemsize = tensor.element_size()
+    return pointer, itemsize, tuple(tensor.shape), tuple([step * itemsize for step in tensor.stride()])
+
+
 def plain_pointers(tensors: list[Tensor]) -> list[int] | None:
     """The addresses, if all are contiguous tensors in host memory of their own, as a step's gradients usually are.
 
     It asks each question of all tensors at once, which takes a third of the time of `address` on each.
     """
+    if _CPU_IS_DEVICE:
+        return None
     try:
         if not all(map(Tensor.is_contiguous, tensors)) or not all(map(operator.attrgetter("is_cpu"), tensors)):
             return None
