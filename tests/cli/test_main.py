@@ -36,7 +36,7 @@ def test_help_has_an_example(arguments, capsys):
         ([], "usage: halay"),
         (["walk"], "'walk' is not a command"),
         (["run"], "no command to run"),
-        (["run", "--mpi", "-np", "2", "x"], "--mpi: "),
+        (["run", "--jsrun", "-np", "2", "x"], "--jsrun: "),
         (["run", "--config-file", "/no/such.yaml", "x"], "cannot read --config-file /no/such.yaml"),
     ],
 )

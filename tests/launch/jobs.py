@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -23,9 +24,15 @@ def python(code: str) -> list[str]:
 
 def clean_environment(**extra: str) -> dict[str, str]:
     def steers_the_launcher(name: str) -> bool:
-        return name.startswith(("HOROVOD_", "PYTHONUNBUFFERED")) or name.endswith("_THREADS")
+        return name.startswith(("HOROVOD_", "PYTHONUNBUFFERED", "SLURM_")) or name.endswith("_THREADS")
 
     return {name: value for name, value in os.environ.items() if not steers_the_launcher(name)} | extra
+
+
+def _restore_signals() -> None:
+    """The tests may run under nohup, or behind a script's `&`."""
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+        signal.signal(number, signal.SIG_DFL)
 
 
 @contextlib.contextmanager
@@ -37,6 +44,7 @@ def started(*arguments: Any, launcher: list[str] = HALAY_RUN, **options: Any) ->
         "env": clean_environment(),
         "process_group": 0,
         "bufsize": 0,
+        "preexec_fn": _restore_signals,
     }
     with subprocess.Popen([*launcher, *arguments], **defaults | options) as process:
         try:

@@ -48,8 +48,8 @@ def test_values_may_be_attached_or_look_like_flags():
     assert values_of(words) == {
         "--hosts": "localhost:2",
         "--ssh-port": 22,
-        "--mpi-args": "-x A=1",
-        "--binding-args": "--bind-to=none",
+        "--mpi-args": ["-x", "A=1"],
+        "--binding-args": ["--bind-to=none"],
     }
 
 

@@ -62,10 +62,9 @@ def test_a_rank_that_exits_without_a_result_is_named():
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"hosts": "far.test:2"}, NotImplementedError, "far.test.*not supported yet"),
         ({"min_np": 1}, NotImplementedError, "min_np: elastic"),
         ({"cooldown_range": (1, 2)}, NotImplementedError, "cooldown_range: elastic"),
-        ({"use_mpi": True}, NotImplementedError, "use_mpi"),
+        ({"use_mpi": True, "use_gloo": True}, ValueError, "exclude each other"),
         ({"num_proc": 0}, ValueError, "num_proc takes a whole number"),
         ({"np": 3, "hosts": "localhost:2"}, ValueError, "only 2 slots"),
     ],

@@ -55,6 +55,11 @@ def test_local_entries_make_one_host(flags, size):
         ("-H , x", "the host list is empty"),
         ("-np 2 --output-filename '' x", "--output-filename takes a path"),
         ("-np 2", "no command"),
+        ("-np 2 --gloo --mpi x", "exclude each other"),
+        ("-np 2 --mpi --mpi-args \"'\" x", "--mpi-args takes arguments"),
+        ("-H a.test --hostfile f x", "both a host list"),
+        ("-H a.test -p 70000 x", "-p takes a port"),
+        ("-H a.test -i /no/such/key x", "cannot read the SSH identity file /no/such/key"),
         ("python x.py -np 2", "Put -np before the command"),
         ("-np 2 HOROVOD_START_TIMEOUT=soon x", "HOROVOD_START_TIMEOUT is 'soon'"),
     ],
@@ -67,9 +72,6 @@ def test_bad_jobs_are_refused(line, message):
 @pytest.mark.parametrize(
     "flag",
     [
-        "-H localhost:1,far.test:1",
-        "--hostfile f",
-        "--mpi",
         "--jsrun",
         "--min-num-proc 1",
         "--reset-limit 0",
@@ -84,15 +86,23 @@ def test_missing_features_are_refused_by_name(flag):
 
 
 def test_what_has_no_effect_gets_one_line_for_each_reason():
-    line = "-np 2 -p 22 --network-interface eth0 --cycle-time-ms 1 --no-timeline-mark-cycles x"
+    line = "-np 2 --gloo -p 22 --tcp --mpi-args=-v --network-interface eth0 --cycle-time-ms 1 --no-timeline-mark-cycles x"
     variables = ["AUTOTUNE", "TIMELINE", "TYPO", "RANK", "START_TIMEOUT", "DYNAMIC_PROCESS_SETS"]
     _, notices = job_for(line, **{f"HOROVOD_{name}": "1" for name in variables})
     assert [text.partition(":")[0] for text in notices] == [
-        "ignoring -p, --network-interface",
+        "ignoring --tcp, --mpi-args",
         "ignoring --cycle-time-ms, HOROVOD_AUTOTUNE",
         "ignoring HOROVOD_TIMELINE",
         "ignoring HOROVOD_TYPO",
     ]
+
+
+def test_network_flags_become_the_ranks_variables():
+    line = "-np 1 --gloo --network-interface eth0,ib0 --gloo-timeout-seconds 90 x"
+    job, notices = job_for(line, HOROVOD_CONTROLLER="mpi", HOROVOD_GLOO_IFACE="lo")
+    names = ("HOROVOD_GLOO_IFACE", "HOROVOD_GLOO_TIMEOUT_SECONDS", "HOROVOD_CONTROLLER")
+    assert ([job.environment[name] for name in names], notices) == (["eth0,ib0", "90", "gloo"], [])
+    assert "--mpi" in job_for("-np 1 x", HOROVOD_CPU_OPERATIONS="MPI")[1][0]
 
 
 def test_flags_overrule_variables():
@@ -122,13 +132,14 @@ def test_config_file_lies_beneath_the_flags(tmp_path):
     assert job.environment["HOROVOD_STALL_CHECK_DISABLE"] == "1"
     assert job.environment["HOROVOD_STALL_CHECK_TIME_SECONDS"] == "7"
     assert job.environment["HOROVOD_STALL_SHUTDOWN_TIME_SECONDS"] == "6"
-    assert [text.split()[1] for text in notices] == ["params.cycle_time", "params.fusion_threshold_mb", "--gloo:"]
+    assert [text.split()[1] for text in notices] == ["params.cycle_time", "params.fusion_threshold_mb"]
+    assert job.mpi is None
+    assert with_config(tmp_path, text)[0].mpi is not None
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("controller: MPI", "controller in .*not supported yet"),
         ("controller: ring", "takes gloo or mpi"),
         ("timeline: {filename: t.json}", "timeline.filename in .*not supported yet"),
         ("stall_check: {warning_time_seconds: -1}", "warning_time_seconds in .* takes a number"),

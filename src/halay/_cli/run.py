@@ -1,9 +1,13 @@
 """`halay run` and `horovodrun`."""
 
+import os
+import signal
+import sys
+
 from halay._errors import notice
 from halay._launch.command_line import parse
 from halay._launch.environment import inherited_environment
-from halay._launch.job import LaunchError
+from halay._launch.job import Job, LaunchError
 from halay._launch.launcher import launch_and_report
 from halay._launch.options import make_job
 from halay._version import VERSION
@@ -16,14 +20,24 @@ Start COMMAND once for each rank. Everything after COMMAND belongs to it.
     horovodrun -np 2 python train.py --epochs 3
 
 ranks:
-  -np, --num-proc N         number of ranks (default: all the slots of -H)
-  -H, --hosts localhost:N   hosts and their slots; only this machine so far
+  -np, --num-proc N         number of ranks (default: all the slots)
+  -H, --hosts a:2,b:2       hosts and their slots (default: the scheduler's
+                            allocation, or else this machine)
+  --hostfile FILE           the same from a file, with lines like `a slots=2`
+  --dry-run                 print `rank host local_rank` and start nothing
+hosts:
+  -p, --ssh-port N          port of the SSH servers
+  -i, --ssh-identity-file FILE    private key to log in with
+  --network-interface NAME  use these interfaces (default: found by testing)
+  --mpi                     start through mpirun, and use MPI in place of Gloo
+  --mpi-args ARGS, --binding-args ARGS, --tcp    passed on to mpirun
 output:
   --output-filename DIR     also write DIR/rank.N/stdout and DIR/rank.N/stderr
   -prefix-timestamp         put the time before each line
   --verbose                 show each rank's process id, threads and exit
 time limits, in seconds:
-  --start-timeout S         fail if init() waits this long for another rank
+  --start-timeout S         fail if a host or init() takes this long
+  --gloo-timeout-seconds S  how long a host may be unreachable
   --stall-check-warning-time-seconds S    warn of a waiting collective (60)
   --stall-check-shutdown-time-seconds S   fail a waiting collective (never)
   --no-stall-check          neither warn nor fail
@@ -59,7 +73,18 @@ def main(arguments: list[str]) -> int:
         job, ignored = make_job(choices, command, inherited_environment())
         for text in notices + ignored:
             notice(text)
+        if "--dry-run" in choices:
+            return _print_placements(job)
         return launch_and_report(job)
     except LaunchError as error:
         notice(str(error))
         return 2
+
+
+def _print_placements(job: Job) -> int:
+    try:
+        print("\n".join(f"{each.rank} {each.hostname} {each.local_rank}" for each in job.placements), flush=True)
+    except BrokenPipeError:  # As after `| head`. Python would try again when it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    return 0

@@ -4,6 +4,12 @@
 
 The launcher faces the user: output, signals and the verdict. The agent owns the processes of its host,
 and ends them when its link to the launcher closes.
+
+For a job on other hosts a switchboard stands in the agent's place, and holds a link to the agent of each:
+
+    launcher <- link -> switchboard <- ssh or srun -> guardian -> agent -> ranks
+
+With --mpi, the one process of a local agent is mpirun.
 """
 
 
@@ -15,5 +21,9 @@ def run_command(command: list[str], size: int) -> int:
     from halay._launch.launcher import launch_and_report
     from halay._launch.options import make_job
 
-    job, _ = make_job({"--num-proc": choose("--num-proc", "size", size)}, command, inherited_environment())
+    choices = {
+        "--num-proc": choose("--num-proc", "size", size),
+        "--hosts": choose("--hosts", "hosts", f"localhost:{size}"),  # Even inside a scheduler's allocation.
+    }
+    job, _ = make_job(choices, command, inherited_environment())
     return launch_and_report(job)

@@ -4,59 +4,66 @@ It leads a session of its own, so nothing that is sent to the launcher's termina
 it or the ranks. However the launcher dies, the agent outlives it, sees the link close, and ends the job.
 """
 
-import contextlib
-import errno
 import os
 import signal
-import socket
 import subprocess
 import time
-from typing import Any
 
 from halay._config import Placement, usable_cores
+from halay._control.messages import Message
 from halay._control.server import Rendezvous
-from halay._launch.blame import Exit, chain_of_losses, describe_status, signal_name
+from halay._launch.blame import Exit, Failure, chain_of_losses, describe_status, signal_name
+from halay._launch.channel import Channel
 from halay._launch.ending import Ending, Step
-from halay._launch.environment import CALL_VARIABLE, thread_limits
-from halay._launch.link import Frame, Kind, from_wire, pack_fields
-from halay._launch.processes import Spawner, job_processes, send_signal
+from halay._launch.environment import CALL_VARIABLE, thread_limits, transplant, user_name
+from halay._launch.link import Frame, Kind, pack, pack_fields
+from halay._launch.order import Order, read_order
+from halay._launch.processes import STOP_SIGNALS, Spawner, job_processes, send_signal, survivable_signals
+from halay._launch.readiness import cannot_run, check_command, enter_folder
 from halay._launch.relay import Relay
 
 _ORPHANED_SECONDS = 1.0
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-# A scheduler may send these to every process of a job. They are meant for the ranks.
-_SURVIVED_SIGNALS = (signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 
 
 def main(link: int) -> None:
-    with socket.socket(fileno=link) as connection, contextlib.closing(Rendezvous()) as rendezvous:
-        # What the user ignores, as nohup does, stays ignored for the ranks to inherit.
-        survived = [number for number in _SURVIVED_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
-        Agent(Relay(connection, [signal.SIGCHLD, *_STOP_SIGNALS, *survived]), rendezvous).run()
+    serve(Channel(link, link), to_switchboard=False)
+
+
+def serve(link: Channel, *, to_switchboard: bool) -> None:
+    signals = [signal.SIGCHLD, *STOP_SIGNALS, *survivable_signals()]
+    Agent(Relay(link, signals, to_switchboard=to_switchboard), to_switchboard).run()
 
 
 class Agent:
-    def __init__(self, relay: Relay, rendezvous: Rendezvous) -> None:
+    _order: Order
+    _rendezvous: Rendezvous
+
+    def __init__(self, relay: Relay, is_one_of_many: bool) -> None:
         self._relay = relay
-        self._rendezvous = rendezvous
+        self._is_one_of_many = is_one_of_many
         self._ending = Ending()
         self._call: int | None = None
         self._grace_seconds = 0.0
         self._started = False
         self._stopping = False
+        self._has_failed = False
+        self._ranks: set[int] = set()
         self._running: dict[int, tuple[int, subprocess.Popen[bytes]]] = {}  # By process id.
         self._signalled: set[int] = set()
-        self._first_failure: int | None = None
+        # The first rank to fail here, the peer that it lost, and so on. Other agents may add to them.
+        self._suspects: set[int] = set()
 
     def run(self) -> None:
         survivors: set[int] = set()
         while self._reap() or not (self._started or self._stopping):
+            self._follow_losses()
             frames, signals = self._relay.wait(self._ending.seconds_to_next_step(time.monotonic()))
             for frame in frames:
                 self._obey(frame)
             for number in signals:
-                if number in _STOP_SIGNALS and not self._stopping:
-                    self._abort(128 + number, f"the job's agent received {signal_name(number)}.")
+                if number in STOP_SIGNALS and not self._stopping:
+                    where = f" on {os.uname().nodename}" if self._is_one_of_many else ""
+                    self._abort(Failure(128 + number, f"the job's agent{where} received {signal_name(number)}."))
                     self._stop(number, self._grace_seconds)
             if not self._relay.connected:
                 self._stop(signal.SIGTERM, _ORPHANED_SECONDS)
@@ -66,6 +73,7 @@ class Agent:
             if Step.GIVE_UP in due:
                 survivors = job_processes(os.getpid())
                 break
+        self._follow_losses()
         self._relay.finish(pack_fields(Kind.FINISHED, survivors=sorted(survivors)))
 
     def _obey(self, frame: Frame) -> None:
@@ -74,8 +82,16 @@ class Agent:
                 self._call = os.memfd_create("halay-call")
             with open(self._call, "ab", closefd=False) as file:
                 file.write(frame.body)
+        elif frame.kind is Kind.ORDER:
+            self._prepare(read_order(frame.fields()))
         elif frame.kind is Kind.START:
-            self._start(frame.fields())
+            self._start()
+        elif frame.kind is Kind.HUB:
+            self._rendezvous.deliver(frame.rank, frame.fields())
+        elif frame.kind is Kind.FAILED:
+            self._note_failure()
+        elif frame.kind is Kind.SUSPECT:
+            self._suspects.add(frame.rank)
         elif frame.kind is Kind.STOP:
             self._stop(**frame.fields())
         elif (number := frame.fields()["number"]) in (signal.SIGSTOP, signal.SIGCONT):
@@ -83,32 +99,72 @@ class Agent:
         else:  # It would kill a rank's data loaders, which have no handler for it.
             send_signal(number, self._running)
 
-    def _start(self, order: dict[str, Any]) -> None:
+    def _prepare(self, order: Order) -> None:
+        self._order = order
+        self._grace_seconds = order.grace_seconds
+        self._ranks = {placement.rank for placement in order.placements}
+        self._rendezvous = Rendezvous(order.secret, self._send_up)
+        if not self._is_one_of_many:
+            return
+        host = order.placements[0].hostname
+        os.umask(order.umask)
+        if order.input is None:  # This is not the launcher's machine.
+            environment = transplant(
+                order.environment,
+                os.environ,
+                order.assigned,
+                scheduled=order.scheduler is not None,
+                other_user=user_name() != order.user,
+            )
+            self._order = order._replace(environment=environment)
+        if failure := enter_folder(host, order.folder) or check_command(host, order.command, order.environment):
+            self._abort(failure)
+        else:
+            self._relay.send(pack(Kind.READY))
+
+    def _send_up(self, rank: int, message: Message) -> None:
+        self._relay.post(pack_fields(Kind.HUB, rank, **message))
+
+    def _start(self) -> None:
+        if self._stopping:
+            return
         self._started = True
-        self._grace_seconds = order["grace_seconds"]
-        command = [from_wire(word) for word in order["command"]]
-        placements = [Placement(**fields) for fields in order["placements"]]
-        environment = {from_wire(name): from_wire(value) for name, value in order["environment"].items()}
-        environment |= thread_limits(environment, usable_cores(), len(placements))
-        environment |= self._rendezvous.environment
+        order = self._order
+        self._relay.silence_limit = order.silence_seconds
+        environment = order.environment | thread_limits(order.environment, usable_cores(), len(order.placements))
         spawner = Spawner()
         try:
-            for placement in placements:
-                self._spawn(spawner, command, environment | placement.as_environment(), placement.rank)
+            for placement in order.placements:
+                self._spawn(spawner, environment | self._variables_for(placement), placement.rank)
         except OSError as error:
-            self._abort(127 if error.errno == errno.ENOENT else 126, _explain(error, command[0]))
+            host = order.placements[0].hostname if self._is_one_of_many else None
+            self._abort(cannot_run(error, order.command[0], host))
             self._stop(signal.SIGKILL, 0.0)
         self._rendezvous.start()
 
-    def _spawn(self, spawner: Spawner, command: list[str], environment: dict[str, str], rank: int) -> None:
+    def _variables_for(self, placement: Placement) -> dict[str, str]:
+        if self._order.is_mpirun:
+            return {}
+        variables = self._rendezvous.environment | placement.as_environment()
+        if self._order.scheduler == "Slurm":  # The agent is task 0 of its step, and each rank would seem to be that.
+            place = {"PROCID": placement.rank, "LOCALID": placement.local_rank, "NODEID": self._order.host_index}
+            variables |= {f"SLURM_{name}": str(number) for name, number in place.items()}
+        return variables
+
+    def _spawn(self, spawner: Spawner, environment: dict[str, str], rank: int) -> None:
         pipes = [self._relay.open_pipe(kind, rank) for kind in (Kind.STDOUT, Kind.STDERR)]
         keep = []
-        if self._call is not None:
+        stdin = self._order.input if rank == 0 else subprocess.DEVNULL
+        if self._call is not None and self._order.is_mpirun:  # Only standard input reaches through mpirun.
+            os.lseek(stdin := self._call, 0, os.SEEK_SET)
+        elif self._call is not None:
             pipes.append(self._relay.open_pipe(Kind.RESULT, rank))
             keep = [self._call, pipes[-1]]
             environment[CALL_VARIABLE] = ",".join(map(str, keep))
+        if stdin is None:
+            pipes.append(stdin := self._relay.open_input())
         try:
-            process = spawner.spawn(command, environment, 0 if rank == 0 else subprocess.DEVNULL, pipes, keep)
+            process = spawner.spawn(self._order.command, environment, stdin, pipes, keep)
         finally:
             for pipe in pipes:
                 os.close(pipe)
@@ -134,14 +190,27 @@ class Agent:
         self._rendezvous.rank_exited(rank, describe_status(status))
         end = Exit(rank, status, self._rendezvous.rank_lost_by(rank), pid in self._signalled)
         self._relay.send(pack_fields(Kind.EXITED, rank, **end._asdict()))
-        if end.failed and self._first_failure is None:
-            self._first_failure = rank
-            self._ending.after_failure(time.monotonic())
+        if end.failed and not self._has_failed:
+            self._suspects.add(rank)
+            self._note_failure()
         if not self._running:
             self._ending.after_last_rank(time.monotonic())
 
-    def _abort(self, code: int, text: str) -> None:
-        self._relay.send(pack_fields(Kind.ABORTED, code=code, text=text))
+    def _note_failure(self) -> None:
+        if not self._has_failed:
+            self._has_failed = True
+            self._ending.after_failure(time.monotonic())
+
+    def _follow_losses(self) -> None:
+        """Where a chain of losses leaves this host, the next rank's agent must learn of it."""
+        for suspect in list(self._suspects):
+            for rank in set(chain_of_losses(suspect, self._rendezvous.rank_lost_by)) - self._suspects:
+                self._suspects.add(rank)
+                if rank not in self._ranks:
+                    self._relay.send(pack(Kind.SUSPECT, rank))
+
+    def _abort(self, failure: Failure) -> None:
+        self._relay.send(pack_fields(Kind.ABORTED, **failure._asdict()))
 
     def _stop(self, number: int, seconds: float) -> None:
         """Signal each rank's process group, as a terminal would. A further call can only shorten the time."""
@@ -164,25 +233,11 @@ class Agent:
 
     def _leaving_ranks(self) -> set[int]:
         """A rank that the others lost is on its way out, and its own exit code is the one to report."""
-        if self._first_failure is None or self._stopping or not self._ending.spares_the_cause(time.monotonic()):
+        if self._stopping or not self._ending.spares_the_cause(time.monotonic()):
             return set()
-        blamed = chain_of_losses(self._first_failure, self._rendezvous.rank_lost_by)
-        return {pid for pid, (rank, _) in self._running.items() if rank in blamed}
+        self._follow_losses()
+        return {pid for pid, (rank, _) in self._running.items() if rank in self._suspects}
 
     def _signal(self, number: int, pids: set[int]) -> None:
         self._signalled |= pids
         send_signal(number, pids)
-
-
-def _explain(error: OSError, program: str) -> str:
-    if error.filename is None:
-        advice = "The machine may not have room for this many ranks."
-    elif program.endswith(".py") and os.path.isfile(program):
-        advice = f"Put the interpreter before a script: python {program}"
-    elif " " in program:
-        advice = "Give the program and its arguments as separate words, with no quotes around them all."
-    elif error.errno == errno.ENOENT:
-        advice = "Check its spelling, the PATH, and the interpreter on its #! line if it is a script."
-    else:
-        advice = "It must be an executable program, or an executable script with a #! line."
-    return f"cannot run {program!r}: {error.strerror}. {advice}"

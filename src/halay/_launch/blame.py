@@ -49,18 +49,23 @@ def chain_of_losses(rank: int, lost_by: Callable[[int], int | None]) -> list[int
 
 
 def find_failure(
-    exits: Sequence[Exit], placements: Sequence[Placement], stderr: Mapping[int, bytes | bytearray]
+    exits: Sequence[Exit],
+    placements: Sequence[Placement],
+    stderr: Mapping[int, bytes | bytearray],
+    aborted: Failure | None = None,
 ) -> Failure | None:
     """The cause of the job's failure, from the exits in the order in which they were seen.
 
     That order alone misleads: a rank tells its peers that it is leaving before its process ends, and
-    they may raise and exit sooner than it does.
+    they may raise and exit sooner than it does. `aborted` is the cause if no rank is, as when a host is lost.
     """
     by_rank = {end.rank: end for end in exits}
     first = next((end for end in exits if end.failed), None)
     if first is None:
-        return None
+        return aborted
     ranks = chain_of_losses(first.rank, lambda rank: by_rank[rank].lost if rank in by_rank else None)
+    if aborted and ranks[-1] not in by_rank:
+        return aborted
     chain = [by_rank[rank] for rank in ranks if rank in by_rank]
     failed = [end for end in chain if end.failed][-1]
     cause = chain[-1]
@@ -77,10 +82,26 @@ def find_failure(
         )
     # A rank that raised and then hung on its way out holds the traceback that matters.
     witness = cause if cause.stopped and _traceback_start(_lines(stderr.get(cause.rank, b""))) >= 0 else failed
-    quoted = "".join(f"    {line}\n" for line in tail(stderr.get(witness.rank, b"")))
-    heading = f"the last error output of rank {witness.rank}:\n{quoted}halay: " if quoted else ""
-    code = failed.status if failed.status > 0 else 128 - failed.status
-    return Failure(code, f"{heading}{verdict}.")
+    return Failure(_exit_code(failed.status), f"{_quote(witness.rank, stderr)}{verdict}.")
+
+
+def find_mpirun_failure(exits: Sequence[Exit], stderr: Mapping[int, bytes | bytearray]) -> Failure | None:
+    """Only mpirun knows how its ranks ended. Of those with a traceback, the first to write is the likeliest cause."""
+    if not exits or not exits[0].failed:
+        return None
+    status = exits[0].status
+    witness = next((rank for rank in stderr if rank >= 0 and _traceback_start(_lines(stderr[rank])) >= 0), None)
+    heading = "" if witness is None else _quote(witness, stderr)
+    return Failure(_exit_code(status), f"{heading}mpirun {describe_status(status)}.")
+
+
+def _quote(rank: int, stderr: Mapping[int, bytes | bytearray]) -> str:
+    quoted = "".join(f"    {line}\n" for line in tail(stderr.get(rank, b"")))
+    return f"the last error output of rank {rank}:\n{quoted}halay: " if quoted else ""
+
+
+def _exit_code(status: int) -> int:
+    return status if status > 0 else 128 - status
 
 
 def tail(stderr: bytes | bytearray) -> list[str]:

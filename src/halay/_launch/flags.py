@@ -1,6 +1,7 @@
 """Every flag and `HOROVOD_*` variable of Horovod's launcher, and what becomes of it here."""
 
 import math
+import shlex
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -22,6 +23,8 @@ TEXT = Kind(1, "a value")
 PATH = Kind(1, "a path", str, bool)
 COUNT = Kind(1, "a whole number of 1 or more", int, lambda value: value >= 1)
 WHOLE = Kind(1, "a whole number of 0 or more", int, lambda value: value >= 0)
+PORT = Kind(1, "a port from 1 to 65535", int, lambda value: 1 <= value <= 65535)
+WORDS = Kind(1, "arguments as a shell would take them", shlex.split)
 NUMBER = Kind(1, "a number of 0 or more", float, lambda value: 0 <= value < math.inf)
 LEVEL = Kind(1, f"one of {', '.join(_LEVELS)}", str.upper, lambda value: value in _LEVELS)
 PAIR = Kind(2, "two whole numbers", int)
@@ -50,11 +53,10 @@ class Choice(NamedTuple):
 
 Choices = dict[str, Choice]
 
-REMOTE_HOSTS = "jobs on other hosts are not supported yet. Run on this machine with -np N."
 _ELASTIC = "elastic jobs are not supported yet. Remove it to run with a fixed number of ranks."
 _TIMELINE = "the timeline is not supported yet. Remove it to run without one."
-_OTHER_LAUNCHER = "starting ranks through MPI or jsrun is not supported yet. Remove it: one host needs neither."
-_LOCAL = "the ranks of one host talk through shared memory, with no network, MPI, Gloo or NCCL"
+_JSRUN = "starting ranks through jsrun is not supported yet. Remove it: LSF's hosts are reached through SSH."
+_OWN_CHOICE = "Halay decides by itself how the ranks exchange data"
 _NO_TUNING = "Halay has no cycle, cache or fusion buffer to tune"
 _NO_LOG = "Halay prints only warnings and errors"
 
@@ -65,6 +67,17 @@ _FLAGS = (
     Flag("--check-build -cb", SWITCH),
     Flag("--num-proc -np", COUNT),
     Flag("--hosts -H", TEXT),
+    Flag("--hostfile -hostfile", PATH),
+    Flag("--dry-run", SWITCH),
+    Flag("--ssh-port -p", PORT),
+    Flag("--ssh-identity-file -i", PATH),
+    Flag("--network-interfaces --network-interface", TEXT, "HOROVOD_GLOO_IFACE"),
+    Flag("--gloo", SWITCH),
+    Flag("--gloo-timeout-seconds", NUMBER, "HOROVOD_GLOO_TIMEOUT_SECONDS", "library_options.gloo_timeout_seconds"),
+    Flag("--mpi", SWITCH),
+    Flag("--mpi-args", WORDS),
+    Flag("--binding-args", WORDS),
+    Flag("--tcp", SWITCH),
     Flag("--config-file", PATH),
     Flag("--output-filename", PATH),
     Flag("--prefix-output-with-timestamp -prefix-timestamp", SWITCH),
@@ -77,9 +90,7 @@ _FLAGS = (
     Flag("--stall-check-shutdown-time-seconds", NUMBER, "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS",
          "stall_check.shutdown_time_seconds"),
 
-    Flag("--hostfile -hostfile", TEXT, refused=REMOTE_HOSTS),
-    Flag("--mpi", SWITCH, refused=_OTHER_LAUNCHER),
-    Flag("--jsrun", SWITCH, refused=_OTHER_LAUNCHER),
+    Flag("--jsrun", SWITCH, refused=_JSRUN),
     Flag("--min-np --min-num-proc", WHOLE, refused=_ELASTIC),
     Flag("--max-np --max-num-proc", WHOLE, refused=_ELASTIC),
     Flag("--host-discovery-script", TEXT, refused=_ELASTIC),
@@ -91,25 +102,16 @@ _FLAGS = (
     Flag("--timeline-mark-cycles", SWITCH, "HOROVOD_TIMELINE_MARK_CYCLES", "timeline.mark_cycles",
          "--no-timeline-mark-cycles", refused=_TIMELINE),
 
-    Flag("--ssh-port -p", WHOLE, ignored=_LOCAL),
-    Flag("--ssh-identity-file -i", TEXT, ignored=_LOCAL),
-    Flag("--network-interfaces --network-interface", TEXT, "HOROVOD_GLOO_IFACE", ignored=_LOCAL),
-    Flag("--gloo", SWITCH, "HOROVOD_CONTROLLER", ignored=_LOCAL),
-    Flag("--gloo-timeout-seconds", NUMBER, "HOROVOD_GLOO_TIMEOUT_SECONDS",
-         "library_options.gloo_timeout_seconds", ignored=_LOCAL),
-    Flag("--mpi-args", TEXT, ignored=_LOCAL),
-    Flag("--binding-args", TEXT, ignored=_LOCAL),
-    Flag("--tcp", SWITCH, ignored=_LOCAL),
     Flag("--mpi-threads-disable", SWITCH, "HOROVOD_MPI_THREADS_DISABLE",
-         "library_options.mpi_threads_disable", "--no-mpi-threads-disable", ignored=_LOCAL),
+         "library_options.mpi_threads_disable", "--no-mpi-threads-disable", ignored=_OWN_CHOICE),
     Flag("--num-nccl-streams", WHOLE, "HOROVOD_NUM_NCCL_STREAMS", "library_options.num_nccl_streams",
-         ignored=_LOCAL),
+         ignored=_OWN_CHOICE),
     Flag("--hierarchical-allreduce", SWITCH, "HOROVOD_HIERARCHICAL_ALLREDUCE",
-         "params.hierarchical_allreduce", "--no-hierarchical-allreduce", ignored=_LOCAL),
+         "params.hierarchical_allreduce", "--no-hierarchical-allreduce", ignored=_OWN_CHOICE),
     Flag("--hierarchical-allgather", SWITCH, "HOROVOD_HIERARCHICAL_ALLGATHER",
-         "params.hierarchical_allgather", "--no-hierarchical-allgather", ignored=_LOCAL),
+         "params.hierarchical_allgather", "--no-hierarchical-allgather", ignored=_OWN_CHOICE),
     Flag("--torus-allreduce", SWITCH, "HOROVOD_TORUS_ALLREDUCE", "params.torus_allreduce",
-         "--no-torus-allreduce", ignored=_LOCAL),
+         "--no-torus-allreduce", ignored=_OWN_CHOICE),
     Flag("--fusion-threshold-mb", WHOLE, "HOROVOD_FUSION_THRESHOLD", "params.fusion_threshold_mb",
          ignored=_NO_TUNING),
     Flag("--cycle-time-ms", NUMBER, "HOROVOD_CYCLE_TIME", "params.cycle_time_ms", ignored=_NO_TUNING),
@@ -137,13 +139,14 @@ FLAGS = {flag.key: flag for flag in _FLAGS}
 # Variables with no flag, by how their names begin. An empty reason means that the variable gets its way.
 _OTHER_VARIABLES = {
     "HOROVOD_DYNAMIC_PROCESS_SETS": "",
+    "HOROVOD_CONTROLLER": "",
+    "HOROVOD_CPU_OPERATIONS": "",
     "HOROVOD_WITH": "Halay is compiled against no framework",
-    "HOROVOD_GPU": _LOCAL,
-    "HOROVOD_CPU_OPERATIONS": _LOCAL,
-    "HOROVOD_GLOO": _LOCAL,
-    "HOROVOD_MPI": _LOCAL,
-    "HOROVOD_NCCL": _LOCAL,
-    "HOROVOD_CCL": _LOCAL,
+    "HOROVOD_GPU": _OWN_CHOICE,
+    "HOROVOD_GLOO": _OWN_CHOICE,
+    "HOROVOD_MPI": _OWN_CHOICE,
+    "HOROVOD_NCCL": _OWN_CHOICE,
+    "HOROVOD_CCL": _OWN_CHOICE,
 }
 
 

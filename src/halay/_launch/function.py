@@ -12,7 +12,7 @@ import cloudpickle
 from halay._errors import list_ranks, notice
 from halay._launch.environment import inherited_environment
 from halay._launch.flags import FLAGS, SWITCH, choose
-from halay._launch.launcher import Launcher, Outcome
+from halay._launch.launcher import Outcome, launch
 from halay._launch.options import make_job
 from halay._launch.output import Output
 
@@ -79,7 +79,7 @@ def run(
         ("--mpi", "use_mpi", use_mpi or None),
         ("--mpi-args", "mpi_args", mpi_args),
         ("--network-interfaces", "network_interface", network_interface),
-        ("--network-interfaces", "network_interfaces", network_interfaces),
+        ("--network-interfaces", "network_interfaces", _joined(network_interfaces)),
     ]
     choices = {
         key: choose(key, name, True if FLAGS[key].kind is SWITCH else value)
@@ -87,6 +87,8 @@ def run(
         if value is not None
     }
     command = [str(executable or sys.executable), "-m", "halay._launch.function_rank"]
+    if use_mpi:  # Otherwise a rank that raises would wait for the others in MPI_Finalize.
+        command[1:1] = ["-m", "mpi4py"]
     job, notices = make_job(choices, command, inherited_environment())
     for text in notices:
         notice(text)
@@ -94,7 +96,11 @@ def run(
     path = sys.path if command[0] == sys.executable else sys.path[:1]
     call = pickle.dumps(path) + cloudpickle.dumps((func, tuple(args), dict(kwargs or {})))
     job = dataclasses.replace(job, call=call)
-    return _results(Launcher(job, Output(job)).run(), len(job.placements))
+    return _results(launch(job, Output(job)), len(job.placements))
+
+
+def _joined(names: Sequence[str] | None) -> str | None:
+    return names if names is None or isinstance(names, str) else ",".join(names)
 
 
 def _results(outcome: Outcome, size: int) -> list[Any]:

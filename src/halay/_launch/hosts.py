@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from halay._config import Placement
 from halay._control.addresses import own_addresses
-from halay._launch.job import LaunchError, NotSupportedError
+from halay._launch.job import LaunchError
 
 MAX_HOSTS = 100_000
 MAX_RANKS = 1_000_000
@@ -106,13 +106,6 @@ def place(hosts: list[Host], size: int | None) -> list[Seating]:
         cross_ranks.update(range(count))
         first += count
     return seatings
-
-
-def place_locally(hosts: list[Host], size: int | None) -> list[Placement]:
-    for host in hosts:
-        if host.user or not is_this_machine(host.name):
-            raise NotSupportedError(f"{host.name} in the host list (-H) needs SSH, which is not supported yet.")
-    return place(hosts, size)[0].placements
 
 
 def needs_no_login(host: Host) -> bool:

@@ -1,8 +1,13 @@
 """What a launch is asked to do."""
 
+import enum
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from halay._config import Placement
+
+_NAMED_HOSTS = 8
 
 
 class LaunchError(ValueError):
@@ -11,6 +16,61 @@ class LaunchError(ValueError):
 
 class NotSupportedError(LaunchError, NotImplementedError):
     """The job asks for a feature of Horovod that Halay does not have yet."""
+
+
+class Way(enum.StrEnum):
+    """How an agent gets to its host. The value names the process that the switchboard starts."""
+
+    LOCAL = "the agent's parent"
+    SSH = "ssh"
+    SRUN = "srun"
+
+
+class Share(NamedTuple):
+    """What a Slurm job has on one node."""
+
+    resources: str = ""  # Generic ones, such as GPUs, as --gres takes them.
+    component: int | None = None  # Its part of a heterogeneous job.
+
+
+class Destination(NamedTuple):
+    name: str
+    way: Way
+    ranks: list[int]
+    user: str | None = None
+    port: int | None = None
+    share: Share = Share()
+
+
+class Route(NamedTuple):
+    """How the hosts of a job are reached, if it has any but this machine."""
+
+    destinations: list[Destination]
+    scheduler: str | None
+    identity: str | None
+    start_seconds: float
+    silence_seconds: float
+    verbose: bool = False
+    only_check: bool = False  # Hang up when every host is ready.
+
+
+def read_route(fields: Mapping[str, Any]) -> Route:
+    destinations = [
+        Destination(name, Way(way), ranks, user, port, Share(*share))
+        for name, way, ranks, user, port, share in fields["destinations"]
+    ]
+    return Route(**fields)._replace(destinations=destinations)
+
+
+def list_hosts(names: list[str]) -> str:
+    more = len(names) - _NAMED_HOSTS
+    return ", ".join(names[:_NAMED_HOSTS]) + (f" and {more} more" if more > 0 else "")
+
+
+class MpiOptions(NamedTuple):
+    arguments: list[str]
+    binding: list[str] | None
+    tcp: bool
 
 
 @dataclass(frozen=True)
@@ -22,5 +82,8 @@ class Job:
     output_folder: str | None = None
     timestamps: bool = False
     verbose: bool = False
+    route: Route | None = None
+    mpi: MpiOptions | None = None
+    assigned: tuple[str, ...] = ()  # The variables that were set before the command, which no host overrules.
     # A pickled call that every rank reads. Each rank then has a stream for its result.
     call: bytes | None = field(default=None, repr=False)

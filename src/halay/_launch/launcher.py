@@ -2,17 +2,20 @@
 
 import collections
 import contextlib
+import shlex
 import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import FrameType
 
-from halay._launch.blame import Exit, Failure, describe_status, find_failure, signal_name
+from halay._launch.blame import Exit, Failure, describe_status, find_failure, find_mpirun_failure, signal_name
 from halay._launch.job import Job
-from halay._launch.link import CHUNK_BYTES, Frame, Kind, pack, pack_fields, to_wire
+from halay._launch.link import CHUNK_BYTES, Frame, Kind, pack, pack_fields
 from halay._launch.local_agent import LocalAgent
+from halay._launch.mpi_output import MpiOutput
+from halay._launch.order import make_order
 from halay._launch.output import Output
 
 _STDERR_TAIL_BYTES = 64 * 1024
@@ -30,11 +33,26 @@ class Outcome:
 def launch_and_report(job: Job) -> int:
     """Run the job, say last of all why it failed, and return its exit code."""
     output = Output(job)
-    failure = Launcher(job, output).run().failure
+    failure = launch(job, output).failure
     if failure is None:
         return 0
     output.say(failure.text)
     return failure.code
+
+
+def launch(job: Job, output: Output) -> Outcome:
+    if job.mpi is None:
+        return Launcher(job, output).run()
+    from halay._launch.mpirun import logs_in_by_ssh, through_mpirun  # Other jobs start sooner without it.
+
+    mpi_job = through_mpirun(job)
+    if job.route and logs_in_by_ssh(job):  # mpirun may wait for ever for a bad host, and doesn't say what is wrong.
+        check = replace(job, mpi=None, call=None, route=job.route._replace(only_check=True))
+        if (outcome := Launcher(check, output).run()).failure:
+            return outcome
+    if job.verbose:
+        output.say(f"starting {shlex.join(mpi_job.command)}")
+    return Launcher(mpi_job, output).run()
 
 
 class Launcher:
@@ -48,17 +66,25 @@ class Launcher:
         self._signal: int | None = None
         self._stopped_at: float | None = None
         self._finished = False
-        self._agent = LocalAgent()
+        streams = (Kind.STDOUT, Kind.STDERR) if job.mpi else ()
+        self._mpi_streams = {kind: MpiOutput(kind, len(job.placements)) for kind in streams}
+        self._order = make_order(job)
+        self._agent = LocalAgent(is_switchboard=job.route is not None)
 
     def run(self) -> Outcome:
         try:
             self._send_job()
             with self._handling_signals():  # Only now, because a handler must not write inside a frame.
                 for frame in self._agent.frames():
-                    self._receive(frame)
+                    merged = self._mpi_streams.get(frame.kind)
+                    for each in merged.feed(frame.body) if merged else [frame]:
+                        self._receive(each)
         finally:
             agent_end = self._agent.close(finished=self._finished)
-        failure = find_failure(self._exits, self._job.placements, self._stderr) or self._aborted
+        if self._job.mpi:
+            failure = find_mpirun_failure(self._exits, self._stderr) or self._aborted
+        else:
+            failure = find_failure(self._exits, self._job.placements, self._stderr, self._aborted)
         if failure is None and not self._finished:
             failure = Failure(1, f"the job has ended, because the agent that owned its ranks {agent_end}")
         return Outcome(failure, self._signal, self._results)
@@ -68,18 +94,12 @@ class Launcher:
         call = job.call or b""
         for start in range(0, len(call), CHUNK_BYTES):
             self._agent.send(pack(Kind.CALL, 0, call[start : start + CHUNK_BYTES]))
-        environment = job.environment | self._agent.environment
-        order = pack_fields(
-            Kind.START,
-            command=[to_wire(word) for word in job.command],
-            environment={to_wire(name): to_wire(value) for name, value in environment.items()},
-            placements=[vars(placement) for placement in job.placements],
-            grace_seconds=job.grace_seconds,
-        )
-        self._agent.send(order)
+        self._agent.send(self._order._replace(environment=job.environment | self._agent.environment).pack())
+        self._agent.send(pack_fields(Kind.START, **job.route._asdict() if job.route else {}))
 
     def _receive(self, frame: Frame) -> None:
         kind, rank, body = frame
+        who = "mpirun" if self._job.mpi else f"rank {rank}"
         if kind is Kind.STDERR:
             self._stderr[rank] += body
             del self._stderr[rank][:-_STDERR_TAIL_BYTES]
@@ -91,12 +111,15 @@ class Launcher:
             self._results[rank] += body
         elif kind is Kind.STARTED:
             fields = frame.fields()
-            self._tell(f"rank {rank} is process {fields['pid']}, with OMP_NUM_THREADS={fields['threads']}.")
+            where = f" on {self._job.placements[rank].hostname}" if self._job.route else ""
+            self._tell(f"{who} is process {fields['pid']}{where}, with OMP_NUM_THREADS={fields['threads']}.")
         elif kind is Kind.EXITED:
             self._exits.append(Exit(**frame.fields()))
-            self._tell(f"rank {rank} {describe_status(self._exits[-1].status)}.")
+            self._tell(f"{who} {describe_status(self._exits[-1].status)}.")
         elif kind is Kind.ABORTED:
             self._aborted = self._aborted or Failure(**frame.fields())
+        elif kind is Kind.NOTICE:
+            self._output.say(frame.fields()["text"])
         elif kind is Kind.FINISHED:
             self._finished = True
             for pid in frame.fields()["survivors"]:

@@ -99,6 +99,8 @@ class Screen:
                 line.is_bar = line.returned = True
             if line.text and self._may_take_row(line, now):
                 output.append(self._draw(line))
+        if not line.text and not line.is_bar:  # The search below must not grow with the number of ranks.
+            del self._lines[source]
         if self._shown is None:
             for other in (self._bar, *self._lines.values()):
                 if other and other.text and self._fits(other):

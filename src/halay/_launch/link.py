@@ -7,13 +7,19 @@ import struct
 from typing import Any, NamedTuple
 
 CHUNK_BYTES = 64 * 1024
+# The output that an agent may send to a switchboard before it gets credit for more.
+WINDOW_BYTES = 256 * 1024
+_LONGEST_BYTES = 256 * 1024 * 1024
 _HEADER = struct.Struct("!BII")
+# Slurm passes a task's output on only when a line is whole.
+_TRAILER = b"\n"
 
 
 class Kind(enum.IntEnum):
     # To the agent.
-    CALL = enum.auto()  # A piece of the pickled call. All pieces come before START.
-    START = enum.auto()
+    CALL = enum.auto()  # A piece of the pickled call. All pieces come before ORDER.
+    ORDER = enum.auto()
+    START = enum.auto()  # To a switchboard, it holds the route.
     STOP = enum.auto()  # Pass a signal on, and kill what is left after a time.
     SIGNAL = enum.auto()  # Only pass it on.
     # To the launcher. An empty frame ends a rank's stream.
@@ -24,6 +30,19 @@ class Kind(enum.IntEnum):
     EXITED = enum.auto()
     ABORTED = enum.auto()  # The job ends for a reason that is no rank's failure.
     FINISHED = enum.auto()  # Every process has ended, or is named here as one that would not.
+    NOTICE = enum.auto()
+    # Between a switchboard and its agents.
+    BEAT = enum.auto()
+    READY = enum.auto()  # The order can be carried out on this host.
+    CREDIT = enum.auto()
+    STDIN = enum.auto()  # An empty one ends the input.
+    MORE_INPUT = enum.auto()
+    HUB = enum.auto()  # A message between a rank in init() and the hub.
+    FAILED = enum.auto()  # A rank or a host has failed, somewhere.
+    SUSPECT = enum.auto()  # A failed rank had lost this one, which may be on its way out.
+
+
+OUTPUT_KINDS = (Kind.STDOUT, Kind.STDERR, Kind.RESULT)
 
 
 class Frame(NamedTuple):
@@ -35,8 +54,8 @@ class Frame(NamedTuple):
         return json.loads(self.body)
 
 
-def pack(kind: Kind, rank: int, body: bytes) -> bytes:
-    return _HEADER.pack(kind, rank, len(body)) + body
+def pack(kind: Kind, rank: int = 0, body: bytes = b"") -> bytes:
+    return _HEADER.pack(kind, rank, len(body)) + body + _TRAILER
 
 
 def pack_fields(kind: Kind, rank: int = 0, /, **fields: object) -> bytes:
@@ -57,13 +76,16 @@ class FrameReader:
         self._buffer = bytearray()
 
     def feed(self, data: bytes) -> list[Frame]:
+        """The frames that are now whole. It raises ValueError for bytes that are no frame."""
         self._buffer += data
         frames = []
         while len(self._buffer) >= _HEADER.size:
-            kind, rank, length = _HEADER.unpack_from(self._buffer)
-            end = _HEADER.size + length
-            if len(self._buffer) < end:
+            number, rank, length = _HEADER.unpack_from(self._buffer)
+            kind, end = Kind(number), _HEADER.size + length
+            if length > _LONGEST_BYTES or self._buffer[end : end + 1] not in (b"", _TRAILER):
+                raise ValueError("the bytes are not a frame")
+            if len(self._buffer) <= end:
                 break
-            frames.append(Frame(Kind(kind), rank, bytes(self._buffer[_HEADER.size : end])))
-            del self._buffer[:end]
+            frames.append(Frame(kind, rank, bytes(self._buffer[_HEADER.size : end])))
+            del self._buffer[: end + 1]
         return frames

@@ -1,36 +1,34 @@
-"""The launcher's handle on the agent of its own host."""
+"""The launcher's handle on the agent of its own host, or on the switchboard that stands for the agents of many."""
 
 import contextlib
 import os
-import signal
 import socket
 import subprocess
 import sys
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
 from halay._launch.blame import describe_status
 from halay._launch.link import CHUNK_BYTES, Frame, FrameReader
-from halay._launch.processes import job_processes, marked_orphans, send_signal
+from halay._launch.processes import job_processes, kill_all, marked_orphans
 
 # The agent needs only the standard library and this copy of Halay. Without `site` it starts sooner.
-_BOOTSTRAP = "import sys; sys.path.append(sys.argv[1]); from halay._launch.agent import main; main(int(sys.argv[2]))"
+_BOOTSTRAP = "import sys; sys.path.append(sys.argv[1]); from halay._launch.{} import main; main(int(sys.argv[2]))"
 _JOB_VARIABLE = "HALAY_JOB"
-_SWEEP_SECONDS = 2.0
 
 
 class LocalAgent:
-    def __init__(self) -> None:
+    def __init__(self, *, is_switchboard: bool) -> None:
         self._job_id = os.urandom(8).hex()
         self.environment = {_JOB_VARIABLE: self._job_id}
         _fill_standard_descriptors()
         self._link, far_end = socket.socketpair()
         self._link.settimeout(None)  # Whatever default the calling program has set.
+        bootstrap = _BOOTSTRAP.format("switchboard" if is_switchboard else "agent")
         with far_end:
             arguments = [str(Path(__file__).parents[2]), str(far_end.fileno())]
             self._process = subprocess.Popen(
-                [sys.executable, "-SP", "-c", _BOOTSTRAP, *arguments],
+                [sys.executable, "-SP", "-c", bootstrap, *arguments],
                 stdin=subprocess.DEVNULL if _is_in_background() else None,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.PIPE,
@@ -67,13 +65,7 @@ class LocalAgent:
         the session is known by its environment.
         """
         agent = self._process.pid
-        deadline = time.monotonic() + _SWEEP_SECONDS
-        while time.monotonic() < deadline:
-            left = job_processes(agent) | marked_orphans(agent, _JOB_VARIABLE, self._job_id)
-            if not left:
-                return
-            send_signal(signal.SIGKILL, left)
-            time.sleep(0.01)
+        kill_all(lambda: job_processes(agent) | marked_orphans(agent, _JOB_VARIABLE, self._job_id))
 
 
 def _fill_standard_descriptors() -> None:

@@ -2,14 +2,16 @@
 
 import re
 from collections.abc import Mapping
+from typing import Any
 
-from halay._config import RENDEZVOUS_VARIABLE, Placement, read_settings
+from halay._config import RENDEZVOUS_VARIABLE, Placement, Settings, read_settings
 from halay._launch.flags import FLAGS, Choices, why_variable_is_ignored
-from halay._launch.hosts import Host, parse_hosts, place_locally
-from halay._launch.job import Job, LaunchError, NotSupportedError
+from halay._launch.job import Job, LaunchError, MpiOptions, NotSupportedError
+from halay._launch.routing import EXAMPLE, lay_out
 
 _GRACE_SECONDS = 3.0
-_EXAMPLE = "as in: horovodrun -np 2 python train.py"
+_MPI_FLAGS = ("--mpi-args", "--binding-args", "--tcp")
+_TRANSPORT_VARIABLES = ("HOROVOD_CONTROLLER", "HOROVOD_CPU_OPERATIONS")
 
 
 def make_job(choices: Choices, command: list[str], inherited: Mapping[str, str]) -> tuple[Job, list[str]]:
@@ -19,27 +21,25 @@ def make_job(choices: Choices, command: list[str], inherited: Mapping[str, str])
             raise NotSupportedError(f"{choice.spelling}: {FLAGS[key].refused}")
     values = {key: choice.value for key, choice in choices.items()}
     assigned, command = _split_assignments(command)
-    if not command:
-        raise LaunchError(f"there is no command to run. Put it after the flags, {_EXAMPLE}")
-    size = values.get("--num-proc")
-    if "--hosts" in values:
-        hosts = parse_hosts(values["--hosts"])
-    elif size:
-        hosts = [Host("localhost", size)]
-    else:
-        raise LaunchError(f"the number of ranks is missing. Put -np before the command, {_EXAMPLE}")
-    environment = {"PYTHONUNBUFFERED": "1", **inherited, **_variables_for(choices), **assigned}
-    _check_settings(environment)
+    if not command and not values.get("--dry-run"):
+        raise LaunchError(f"there is no command to run. Put it after the flags, {EXAMPLE}")
+    variables = _variables_for(choices) | _transport_variables(values, inherited)
+    environment = {"PYTHONUNBUFFERED": "1", **inherited, **variables, **assigned}
+    placements, route, doubt = lay_out(values, environment, _read_settings(environment))
+    mpi = MpiOptions(values.get("--mpi-args", []), values.get("--binding-args"), values.get("--tcp", False))
     job = Job(
         command,
-        place_locally(hosts, size),
+        placements,
         environment,
         grace_seconds=values.get("--grace-seconds", _GRACE_SECONDS),
         output_folder=values.get("--output-filename"),
         timestamps=values.get("--prefix-output-with-timestamp", False),
         verbose=values.get("--verbose", False),
+        route=route,
+        mpi=mpi if values.get("--mpi") else None,
+        assigned=tuple(assigned),
     )
-    return job, _notices(choices, environment)
+    return job, _notices(choices, job) + [doubt] * bool(doubt)
 
 
 def _split_assignments(command: list[str]) -> tuple[dict[str, str], list[str]]:
@@ -62,19 +62,29 @@ def _variables_for(choices: Choices) -> dict[str, str]:
     return variables
 
 
-def _check_settings(environment: dict[str, str]) -> None:
+def _transport_variables(values: Mapping[str, Any], inherited: Mapping[str, str]) -> dict[str, str]:
+    """The ranks go by their launcher unless a variable says otherwise, and a flag overrules that."""
+    chosen = [name for name in ("gloo", "mpi") if values.get(f"--{name}")]
+    if len(chosen) > 1:
+        raise LaunchError("--gloo and --mpi exclude each other. Give one of them.")
+    return {variable: name for name in chosen for variable in _TRANSPORT_VARIABLES if variable in inherited}
+
+
+def _read_settings(environment: dict[str, str]) -> Settings:
     """Read the settings as a rank will, so that a bad one is reported once and before any work is done."""
     try:
-        read_settings(environment | Placement().as_environment() | {RENDEZVOUS_VARIABLE: "unused"})
+        return read_settings(environment | Placement().as_environment() | {RENDEZVOUS_VARIABLE: "unused"})
     except ValueError as error:
         raise LaunchError(str(error)) from None
 
 
-def _notices(choices: Choices, environment: Mapping[str, str]) -> list[str]:
+def _notices(choices: Choices, job: Job) -> list[str]:
+    needs_mpi = "" if job.mpi else "only a job that is started with --mpi uses MPI"
     names_by_reason: dict[str, list[str]] = {}
     for key, choice in choices.items():
-        names_by_reason.setdefault(FLAGS[key].ignored, []).append(choice.spelling)
-    for name in sorted(environment.keys() - Placement().as_environment().keys()):
-        if name.startswith("HOROVOD_") and environment[name]:
-            names_by_reason.setdefault(why_variable_is_ignored(name), []).append(name)
+        names_by_reason.setdefault(needs_mpi if key in _MPI_FLAGS else FLAGS[key].ignored, []).append(choice.spelling)
+    for name in sorted(job.environment.keys() - Placement().as_environment().keys()):
+        if name.startswith("HOROVOD_") and (value := job.environment[name]):
+            asks_for_mpi = name in _TRANSPORT_VARIABLES and value.lower() == "mpi"
+            names_by_reason.setdefault(needs_mpi if asks_for_mpi else why_variable_is_ignored(name), []).append(name)
     return [f"ignoring {', '.join(names)}: {reason}." for reason, names in names_by_reason.items() if reason]

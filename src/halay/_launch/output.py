@@ -16,6 +16,7 @@ from halay._errors import notice
 from halay._launch.job import Job, LaunchError
 from halay._launch.lines import Log, Screen
 from halay._launch.link import Kind
+from halay._launch.mpi_output import MPIRUN
 
 _STREAMS = {Kind.STDOUT: "stdout", Kind.STDERR: "stderr"}
 _BLOCKED_CHECK_MILLISECONDS = 200
@@ -38,7 +39,8 @@ class Output:
             console.deadline = min(console.deadline, deadline)
 
     def write(self, kind: Kind, rank: int, data: bytes) -> None:
-        prefix = f"{time.asctime() if self._timestamps else ''}[{rank}]<{_STREAMS[kind]}>:".encode()
+        speaker = "mpirun" if rank == MPIRUN else rank
+        prefix = f"{time.asctime() if self._timestamps else ''}[{speaker}]<{_STREAMS[kind]}>:".encode()
         if (kind, rank) in self._files:
             path, log = self._files[kind, rank]
             try:  # Opened for each write, so that the number of ranks is not bound by the descriptor limit.

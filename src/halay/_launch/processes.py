@@ -6,11 +6,41 @@ import os
 import resource
 import signal
 import subprocess
-from collections.abc import Collection, Iterable, Mapping
+import time
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NamedTuple
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_SWEEP_SECONDS = 2.0
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+# A scheduler may send these to every process of a job. They are meant for the ranks.
+SURVIVED_SIGNALS = (signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+
+
+def survivable_signals() -> list[int]:
+    """What the user ignores, as nohup does, stays ignored for the ranks to inherit."""
+    return [number for number in SURVIVED_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
+
+
+def watch_signals(numbers: Iterable[int]) -> tuple[int, int]:
+    """The two ends of a pipe that gets the number of each such signal as a byte."""
+    reading, writing = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(writing, warn_on_full_buffer=False)
+    for number in numbers:
+        signal.signal(number, lambda number, frame: None)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    return reading, writing
+
+
+def _load_prctl() -> Callable[..., int]:
+    prctl = ctypes.CDLL(None).prctl
+    prctl.argtypes = [ctypes.c_int] + [ctypes.c_ulong] * 4
+    return prctl
+
+
+def adopt_orphans() -> None:
+    _load_prctl()(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 class Spawner:
@@ -18,9 +48,8 @@ class Spawner:
 
     def __init__(self) -> None:
         self._pid = os.getpid()
-        self._prctl = ctypes.CDLL(None).prctl
-        self._prctl.argtypes = [ctypes.c_int] + [ctypes.c_ulong] * 4
-        self._prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        self._prctl = _load_prctl()
+        adopt_orphans()
         # Each rank costs this process a few descriptors. The ranks themselves keep the user's limit.
         self._file_limits = resource.getrlimit(resource.RLIMIT_NOFILE)
         with contextlib.suppress(ValueError, OSError):
@@ -99,6 +128,14 @@ def _with_descendants(roots: Iterable[int], children: Mapping[int, list[int]]) -
             found.add(pid)
             waiting += children.get(pid, [])
     return found
+
+
+def kill_all(find: Callable[[], set[int]]) -> None:
+    """Until none is found: a process may fork between being listed and being killed."""
+    deadline = time.monotonic() + _SWEEP_SECONDS
+    while time.monotonic() < deadline and (left := find()):
+        send_signal(signal.SIGKILL, left)
+        time.sleep(0.01)
 
 
 def send_signal(number: int, pids: Iterable[int]) -> None:

@@ -1,0 +1,123 @@
+"""What the agents of a job must learn from each other, and when the job starts and ends. It does no I/O."""
+
+import signal
+from collections.abc import Callable
+
+from halay._control.hub import Hub
+from halay._launch.blame import Exit, Failure, describe_status
+from halay._launch.job import Route, list_hosts
+from halay._launch.link import Frame, Kind, pack, pack_fields
+
+
+class Coordinator:
+    """Hosts are known by their index in the route."""
+
+    def __init__(
+        self, route: Route, grace_seconds: float, to_host: Callable[[int, bytes], None], report: Callable[[bytes], None]
+    ) -> None:
+        self.has_started = False
+        self.is_stopping = False  # The ranks have been told to end, so their exit codes say nothing about the cause.
+        self._route = route
+        self._grace_seconds = grace_seconds
+        self._to_host = to_host
+        self._report = report
+        self._host_of = {rank: host for host, each in enumerate(route.destinations) for rank in each.ranks}
+        self._hub = Hub(len(self._host_of), self._answer)
+        self._ready = 0
+        self._is_paused = False
+        self._has_failed = False
+        self._exited: set[int] = set()
+        self._survivors: list[str] = []
+        self._trouble: Failure | None = None
+        self._also_troubled: list[str] = []
+
+    @property
+    def is_ending(self) -> bool:
+        return self.is_stopping or self._has_failed
+
+    @property
+    def all_are_ready(self) -> bool:
+        return self._ready == len(self._route.destinations)
+
+    def from_launcher(self, frame: Frame) -> None:
+        if frame.kind is Kind.STOP:
+            self.is_stopping = True
+        elif (number := frame.fields()["number"]) in (signal.SIGSTOP, signal.SIGCONT):
+            self._is_paused = number == signal.SIGSTOP
+        self._to_all(pack(*frame))
+        self._start_if_ready()
+
+    def from_agent(self, host: int, frame: Frame) -> None:
+        if frame.kind is Kind.READY:
+            self._ready += 1
+            self._start_if_ready()
+        elif frame.kind is Kind.HUB:
+            self._hub.receive(frame.rank, frame.fields())
+        elif frame.kind is Kind.SUSPECT:
+            if frame.rank in self._host_of:
+                self._to_host(self._host_of[frame.rank], pack(*frame))
+        elif frame.kind is Kind.EXITED:
+            self._note_exit(Exit(**frame.fields()))
+        elif frame.kind is Kind.ABORTED:
+            self.abort(Failure(**frame.fields()))
+        elif frame.kind is Kind.FINISHED:
+            self._survivors += [f"{pid} on {self._name(host)}" for pid in frame.fields()["survivors"]]
+        else:
+            self._report(pack(*frame))
+
+    def abort(self, failure: Failure) -> None:
+        self._trouble = self._trouble or failure
+        if not self.is_stopping:
+            self.is_stopping = True
+            self._to_all(pack_fields(Kind.STOP, number=signal.SIGTERM, seconds=self._grace_seconds))
+
+    def lose(self, host: int, explain: Callable[[], Failure]) -> None:
+        """A host has failed as a whole. Explaining may take time, so only the first is explained."""
+        if self._trouble is not None:
+            self._also_troubled.append(self._name(host))
+        else:
+            self._trouble = explain()
+            if self.is_ending:  # The verdict may be another.
+                self._report(pack_fields(Kind.NOTICE, text=f"lost {self._name(host)} while the job was ending."))
+        for rank in self._route.destinations[host].ranks:
+            if rank not in self._exited:
+                self._hub.rank_exited(rank, "was lost with its host")
+        self._fail()
+        self.is_stopping |= not self.has_started
+
+    def finish(self) -> None:
+        if self._trouble is not None:
+            code, text = self._trouble
+            if self._also_troubled:
+                text += f"\nhalay: the same or another problem hit {list_hosts(self._also_troubled)}."
+            self._report(pack_fields(Kind.ABORTED, code=code, text=text))
+        self._report(pack_fields(Kind.FINISHED, survivors=self._survivors))
+
+    def _start_if_ready(self) -> None:
+        if self.all_are_ready and not (self.has_started or self.is_ending or self._is_paused or self._route.only_check):
+            self.has_started = True
+            self._to_all(pack(Kind.START))
+
+    def _note_exit(self, end: Exit) -> None:
+        # A rank may fail for the loss of a peer before the order to stop has reached its own host.
+        end = end._replace(stopped=end.stopped or self.is_stopping or self._trouble is not None)
+        self._exited.add(end.rank)
+        self._report(pack_fields(Kind.EXITED, end.rank, **end._asdict()))
+        self._hub.rank_exited(end.rank, describe_status(end.status))
+        if end.failed:
+            self._fail()
+
+    def _fail(self) -> None:
+        if not self._has_failed:
+            self._has_failed = True
+            self._to_all(pack(Kind.FAILED))
+
+    def _answer(self, rank: int, message: dict[str, object]) -> None:
+        self._to_host(self._host_of[rank], pack_fields(Kind.HUB, rank, **message))
+
+    def _to_all(self, frame: bytes) -> None:
+        for host in range(len(self._route.destinations)):
+            self._to_host(host, frame)
+
+    def _name(self, host: int) -> str:
+        return self._route.destinations[host].name

@@ -1,0 +1,89 @@
+"""Opening the connections of a job, many at a time."""
+
+import collections
+import os
+import resource
+import sys
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from halay._launch.blame import Failure
+from halay._launch.connection import DESCRIPTORS_EACH, Connection
+from halay._launch.job import Destination, Route, Way
+from halay._launch.login import LOGIN_COMMAND, SHELL, agent_script
+from halay._launch.order import Order
+from halay._launch.srun import srun_command, srun_environment
+from halay._launch.ssh import CLIENT_VARIABLES, ssh_command
+
+# A thousand key exchanges at once would starve each other until they timed out.
+_CALLS_AT_ONCE = 128
+_THREADS = 8
+_SPARE_DESCRIPTORS = 64
+_MISSING_CLIENT = {
+    Way.SSH: "Install OpenSSH's client.",
+    Way.SRUN: "Put Slurm's commands on the PATH, or unset SLURM_JOB_ID to start through SSH.",
+}
+
+
+class DialError(Exception):
+    """No further host can be called. The argument is a `Failure`."""
+
+
+class Dialer:
+    def __init__(self, route: Route, order: Order, local_input: int) -> None:
+        self._route = route
+        self._local_input = local_input
+        self._script = agent_script(sys.executable, order.folder, order.environment)
+        _make_room_for(len(route.destinations))
+        # Making a command may run a program, which must not hold up the heartbeats.
+        self._threads = ThreadPoolExecutor(_THREADS)
+        self._waiting: collections.deque[tuple[Destination, Future[list[str]]]] = collections.deque(
+            (each, self._threads.submit(self._command, each)) for each in route.destinations
+        )
+
+    @property
+    def is_done(self) -> bool:
+        return not self._waiting
+
+    def dial(self, unanswered: int) -> Iterator[tuple[Connection, list[str]]]:
+        """The calls that can begin now, each with its command."""
+        for _ in range(min(_THREADS, _CALLS_AT_ONCE - unanswered)):
+            if not self._waiting or not self._waiting[0][1].done():
+                return
+            destination, command = self._waiting.popleft()
+            yield self._connect(destination, command.result()), command.result()
+
+    def give_up(self) -> None:
+        self._waiting.clear()
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+    def _command(self, destination: Destination) -> list[str]:
+        name, way, _, user, port, share = destination
+        if way is Way.SSH:
+            return [*ssh_command(name, user, port, self._route.identity), LOGIN_COMMAND]
+        if way is Way.SRUN:
+            return [*srun_command(name, share), SHELL]
+        return [SHELL]
+
+    def _connect(self, destination: Destination, command: list[str]) -> Connection:
+        way = destination.way
+        environment = srun_environment(os.environ) if way is Way.SRUN else dict(os.environ)
+        environment |= CLIENT_VARIABLES if way is Way.SSH else {}
+        try:
+            connection = Connection(destination, command, environment, [self._local_input] * (way is Way.LOCAL))
+        except OSError as error:
+            advice = _MISSING_CLIENT.get(way, "") if error.filename else "Raise `ulimit -u` or `ulimit -n`."
+            text = f"cannot run {command[0]} to reach {destination.name}: {error.strerror}. {advice}"
+            raise DialError(Failure(1, text)) from None
+        connection.channel.send(self._script)
+        return connection
+
+
+def _make_room_for(hosts: int) -> None:
+    """No more than is needed, because srun hands this process's limits on to the ranks."""
+    needed = DESCRIPTORS_EACH * hosts + _SPARE_DESCRIPTORS
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if needed > hard:
+        text = f"{hosts} hosts need {needed} open files, but the limit is {hard}. Have `ulimit -Hn` raised."
+        raise DialError(Failure(1, text))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, needed), hard))

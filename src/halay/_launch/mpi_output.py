@@ -1,0 +1,64 @@
+"""Taking mpirun's merged output apart again. Bytes in, frames out, and no I/O."""
+
+import base64
+import re
+
+from halay._launch.link import Frame, Kind
+
+# The rank under which mpirun's own words are shown.
+MPIRUN = -1
+# A result of `halay.run` has no other way back than a rank's output. It is in base64, and ends with the line.
+RESULT_MARK = b"\x1ehalay-result:"
+# mpirun puts a tag before each line, and before each piece of a line that it got separately.
+_TAG = re.compile(rb"\[\d+,(\d+)\]<std(?:out|err|diag)>:")
+_UNFINISHED_TAG = re.compile(rb"\[(\d+(,(\d+(\](<[a-z]{0,7}>?)?)?)?)?)?\Z")
+_LONGEST_TAG = 40
+
+
+class MpiOutput:
+    """One of mpirun's two streams."""
+
+    def __init__(self, kind: Kind, size: int) -> None:
+        self._kind = kind
+        self._size = size
+        self._held = b""
+        self._speaker = MPIRUN
+        self._held_of: dict[int, bytes] = {}
+        self._results: dict[int, bytearray] = {}
+
+    def feed(self, data: bytes) -> list[Frame]:
+        """Empty data ends the stream."""
+        text, self._held = self._held + data, b""
+        if data and (unfinished := _UNFINISHED_TAG.search(text, max(0, len(text) - _LONGEST_TAG))):
+            text, self._held = text[: unfinished.start()], unfinished[0]
+        first, *rest = _TAG.split(text)
+        frames = self._take(first)
+        for rank, piece in zip(rest[::2], rest[1::2], strict=True):
+            self._speaker = int(rank) if int(rank) < self._size else MPIRUN
+            frames += self._take(piece)
+        if not data:
+            frames += [Frame(self._kind, rank, held) for rank, held in self._held_of.items() if held]
+            frames += [Frame(self._kind, rank, b"") for rank in self._held_of]
+        return frames
+
+    def _take(self, piece: bytes) -> list[Frame]:
+        line, newline, untagged = piece.partition(b"\n")
+        frames = self._sort(self._speaker, line + newline) if piece else []
+        if newline:
+            self._speaker = MPIRUN
+        return frames + (self._sort(MPIRUN, untagged) if untagged else [])
+
+    def _sort(self, rank: int, data: bytes) -> list[Frame]:
+        if rank in self._results:
+            self._results[rank] += data
+            is_whole = data.endswith(b"\n")
+            return [Frame(Kind.RESULT, rank, base64.b64decode(self._results.pop(rank)))] if is_whole else []
+        text, mark, result = (self._held_of.get(rank, b"") + data).partition(RESULT_MARK)
+        start = text.rfind(RESULT_MARK[:1])
+        cut = start if not mark and start >= 0 and RESULT_MARK.startswith(text[start:]) else len(text)
+        self._held_of[rank] = text[cut:]
+        frames = [Frame(self._kind, rank, text[:cut])] if cut else []
+        if mark:
+            self._results[rank] = bytearray()
+            frames += self._sort(rank, result)
+        return frames

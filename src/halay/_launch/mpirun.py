@@ -1,0 +1,134 @@
+"""`--mpi`: the job as one mpirun command, which a local agent supervises."""
+
+import dataclasses
+import os
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Mapping
+
+from halay._config import RENDEZVOUS_VARIABLE, SECRET_VARIABLE, Placement, usable_cores
+from halay._launch.environment import belongs_to_host, thread_limits
+from halay._launch.job import Job, LaunchError, Way
+from halay._launch.ssh import batch_options, login_flags
+
+_VERSION_SECONDS = 20
+# Settings by which a site or a user has mpirun reach its hosts by some other means than plain SSH.
+_OWN_MEANS = re.compile(r"plm|launch|bootstrap|rsh_agent", re.IGNORECASE)
+
+
+def logs_in_by_ssh(job: Job) -> bool:
+    """Whether mpirun will reach the hosts as we would, so that our checks of them are valid."""
+    assert job.mpi is not None
+    settings = [name for name in job.environment if name.startswith(("OMPI_MCA_", "PRTE_MCA_", "HYDRA_"))]
+    has_own_means = any(map(_OWN_MEANS.search, [*settings, *job.mpi.arguments]))
+    return job.route is not None and job.route.scheduler is None and not has_own_means
+
+
+def through_mpirun(job: Job) -> Job:
+    path = os.pathsep.join([*os.get_exec_path(job.environment), os.path.dirname(sys.executable)])
+    program = shutil.which("mpirun", path=path) or shutil.which("mpiexec", path=path)
+    if program is None:
+        raise LaunchError("--mpi needs mpirun, which is not on the PATH. Load your site's MPI, or leave --mpi out.")
+    return with_mpirun(job, os.path.abspath(program), _ask_version(program, job.environment))
+
+
+def with_mpirun(job: Job, program: str, version: str) -> Job:
+    """`version` is what the program prints for --version. Its file name says little."""
+    ours = {RENDEZVOUS_VARIABLE, SECRET_VARIABLE, *Placement().as_environment()}
+    environment = {name: value for name, value in job.environment.items() if name not in ours}
+    environment |= thread_limits(environment, usable_cores(), max(each.local_size for each in job.placements))
+    if re.search(r"Open ?(MPI|RTE)", version):
+        flags, settings = _for_open_mpi(job, environment)
+        flags += [word for name in _names_to_pass(job, settings | environment) for word in ("-x", name)]
+    elif "HYDRA" in version:
+        flags, settings = _for_mpich(job, environment)
+        flags += ["-genvlist", ",".join(_names_to_pass(job, settings | environment))]
+    else:
+        said = version.strip().partition("\n")[0]
+        raise LaunchError(
+            f"--mpi knows Open MPI and MPICH, but {program} says {said!r}. "
+            "Start the script with it yourself, as in: mpirun -np 2 python train.py"
+        )
+    assert job.mpi is not None
+    command = [program, "-np", str(len(job.placements)), *flags, *job.mpi.arguments, *job.command]
+    return dataclasses.replace(job, command=command, environment=environment | settings, route=None)
+
+
+def _for_open_mpi(job: Job, environment: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
+    """Settings go by variable, which --mpi-args can overrule. A flag given twice would be an error."""
+    assert job.mpi is not None
+    flags = ["-H", _host_list(job), "--allow-run-as-root", "--oversubscribe", "--tag-output"]
+    if job.mpi.binding is not None:
+        flags += job.mpi.binding
+    else:  # Bound to one core, a rank's threads would share it.
+        for flag, value in (("-bind-to", "none"), ("-map-by", "slot")):
+            flags += [] if any(word.endswith(flag) for word in job.mpi.arguments) else [f"-{flag}", value]
+    settings: dict[str, str] = {}
+    if job.mpi.tcp:
+        settings |= {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,vader,tcp"}
+    if interfaces := environment.get("HOROVOD_GLOO_IFACE"):
+        settings |= dict.fromkeys(("OMPI_MCA_btl_tcp_if_include", "OMPI_MCA_oob_tcp_if_include"), interfaces)
+    # Version 5 has another name for it.
+    return flags, settings | _ssh_settings(job, "OMPI_MCA_plm_rsh_args", "PRTE_MCA_plm_ssh_args")
+
+
+def _for_mpich(job: Job, environment: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
+    assert job.mpi is not None
+    flags = ["-hosts", _host_list(job), "-prepend-pattern", "[1,%r]<stdout>:", *(job.mpi.binding or [])]
+    settings: dict[str, str] = {}
+    if job.mpi.tcp:
+        settings |= {"FI_PROVIDER": "tcp", "UCX_TLS": "self,sm,tcp"}
+    if interfaces := environment.get("HOROVOD_GLOO_IFACE"):
+        settings["UCX_NET_DEVICES"] = interfaces
+        if "," not in interfaces:
+            settings |= {"HYDRA_IFACE": interfaces, "FI_TCP_IFACE": interfaces}
+    return flags, settings | _ssh_settings(job, "HYDRA_LAUNCHER_EXTRA_ARGS")
+
+
+def _host_list(job: Job) -> str:
+    if job.route is None:
+        return f"localhost:{len(job.placements)}"
+    # The other hosts may be told to call back under this name.
+    names = (os.uname().nodename if each.way is Way.LOCAL else each.name for each in job.route.destinations)
+    return ",".join(f"{name}:{len(each.ranks)}" for name, each in zip(names, job.route.destinations, strict=True))
+
+
+def _ssh_settings(job: Job, *variables: str) -> dict[str, str]:
+    logins = {(each.user, each.port) for each in (job.route.destinations if job.route else []) if each.way is Way.SSH}
+    if job.route is None or not logins:
+        return {}
+    if len(logins) > 1:
+        raise LaunchError("mpirun takes one SSH user and port for all hosts. Set those that differ in ~/.ssh/config.")
+    words = login_flags(*logins.pop(), job.route.identity)
+    if any(" " in word for word in words):
+        raise LaunchError(f"mpirun cannot take the space in {job.route.identity}. Name that key in ~/.ssh/config.")
+    words += batch_options({}) if logs_in_by_ssh(job) else []
+    return {name: " ".join([*job.environment.get(name, "").split(), *words]) for name in variables if words}
+
+
+def _names_to_pass(job: Job, environment: Mapping[str, str]) -> list[str]:
+    """Only the names, because anybody can read a command line."""
+    scheduled = job.route is not None and job.route.scheduler is not None
+
+    def is_passed(name: str) -> bool:
+        if name.startswith(("OMPI_", "PRTE_", "PMI")) or "," in name:  # mpirun takes care of its own.
+            return False
+        return job.route is None or name in job.assigned or not belongs_to_host(name, scheduled=scheduled)
+
+    return list(filter(is_passed, environment))
+
+
+def _ask_version(program: str, environment: Mapping[str, str]) -> str:
+    try:
+        answer = subprocess.run(
+            [program, "--version"],
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=_VERSION_SECONDS,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise LaunchError(f"--mpi: cannot run {program}: {error}") from None
+    return (answer.stdout + answer.stderr).decode(errors="replace")
