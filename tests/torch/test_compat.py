@@ -26,7 +26,29 @@ def test_current_backward_tells_calls_apart():
         parameter.register_hook(lambda _: seen.append(_compat.current_backward()))
     (a + b).backward()
     a.backward()
-    assert -1 < seen[0] == seen[1] != seen[2] > -1
+    assert -1 == _compat.current_backward() < seen[0] == seen[1] < seen[2]
+
+
+def test_current_backward_still_holds_after_backward():
+    weight, seen = leaf(0), []
+
+    def note():
+        seen.append(_compat.current_backward())
+
+    weight.register_hook(lambda _: note() or _compat.after_backward(note))
+    weight.backward()
+    assert seen[0] == seen[1]
+
+
+def test_accumulation_raises_the_version_and_copy_all_copies():
+    weight = leaf(0)
+    weight.backward()
+    before = _compat.version_of(weight.grad)
+    weight.backward()
+    assert _compat.version_of(weight.grad) > before
+    targets = [weight.grad, torch.zeros(2, 2).t()]
+    _compat.copy_all(targets, [torch.ones(1), torch.arange(4.0).view(2, 2)])
+    assert [target.tolist() for target in targets] == [[1], [[0, 1], [2, 3]]]
 
 
 def test_after_backward_runs_once_every_gradient_is_there():

@@ -42,7 +42,7 @@ def check_reduction(
     num_groups: int = 0,
     groups: int | list[list[Any]] | None = None,
 ) -> Reduction:
-    """All gradients travel together, so the groups are checked but change nothing."""
+    """Halay groups the gradients itself, so the groups are checked but change nothing."""
     check_process_set(process_set)
     if not (hasattr(compression, "compress") and hasattr(compression, "decompress")):
         raise TypeError(

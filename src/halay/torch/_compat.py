@@ -15,7 +15,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 BatchNorm = torch.nn.modules.batchnorm._BatchNorm
 
-# Tells one call of backward() from another.
+# Tells one call of backward() from another. A later call has a higher number, and outside any it is -1.
 current_backward: Callable[[], int] = torch._C._current_graph_task_id
 
 
@@ -53,6 +53,17 @@ def keep_alive(parameter: torch.Tensor, value: object) -> None:
 def is_symbolic_zero(tensor: torch.Tensor) -> bool:
     """Autograd gives a gradient that it knows to be zero no memory."""
     return tensor._is_zerotensor()
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Rises with every change in place, except one made through `.data`."""
+    return tensor._version
+
+
+def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    """On a GPU this takes a few kernels, and not one for each tensor."""
+    if targets:
+        torch._foreach_copy_(targets, sources)
 
 
 def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -40,10 +40,10 @@ def DistributedOptimizer(
 ) -> _Optimizer:
     """Make `optimizer` step with gradients that are reduced over the ranks, and return it.
 
-    Gradients are reduced when every `backward_passes_per_step`-th backward() ends, and at step() if any are
+    Gradients are reduced by the end of every `backward_passes_per_step`-th backward(), and at step() if any are
     left. `named_parameters` pair them across ranks and name them in errors; without it, their order does.
-    With Average, `gradient_predivide_factor` divides before the sum and multiplies after it. All gradients
-    travel together, so `groups` and `num_groups` are checked but change nothing.
+    With Average, `gradient_predivide_factor` divides before the sum and multiplies after it. Halay groups the
+    gradients itself, so `groups` and `num_groups` are checked but change nothing.
     """
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"Expected a torch.optim.Optimizer, got {type(optimizer).__name__}.")

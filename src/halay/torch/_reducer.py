@@ -1,7 +1,7 @@
 """Decides when an optimizer's gradients are reduced.
 
-That is when backward() ends, so that clipping and GradScaler see the same gradients on every rank. On one host,
-starting sooner would only take a core from backward(). Whatever is still unreduced at step() is reduced then.
+That is when backward() ends, so that clipping and GradScaler see the same gradients on every rank. `_overlap` may
+send some ahead. Whatever is still unreduced at step() is reduced then.
 """
 
 import functools
@@ -23,6 +23,7 @@ from halay.torch._backward import listen
 from halay.torch._carry import Carry
 from halay.torch._compat import current_backward, hookable, keep_alive, runs_eagerly
 from halay.torch._gradients import reduce_gradients
+from halay.torch._overlap import Overlap, overlap_for
 from halay.torch._placeholders import drop_placeholders
 
 # Each parameter is reduced once, by the newest reducer that was given it. It keeps that reducer alive,
@@ -55,7 +56,9 @@ class Reducer:
         self.passes_per_step = passes_per_step
         self.number = number
         self.has_lost_parameters = False
+        self._label = f"gradients of optimizer {number}"
         self._adopted: dict[str, Tensor] = {}
+        self._name_by_id: dict[int, str] = {}
         # Those that have a shape, which a lazy module's parameters lack until its first call.
         self._parameters: list[Tensor] = []
         self._names: tuple[str, ...] = ()
@@ -69,6 +72,8 @@ class Reducer:
         self._stepped_by: int | None = None
         self._error: HorovodInternalError | None = None
         self._carry = Carry()
+        # Set for a backward() whose gradients may leave early.
+        self._overlap: Overlap | None = None
 
     def adopt(self, parameters: Mapping[str, Tensor]) -> None:
         """Take over these parameters, and let go of all others."""
@@ -84,10 +89,9 @@ class Reducer:
         self._list(parameters)
 
     def backward_ended(self) -> None:
+        is_due = self._is_this_pass_due()
         self._passes += 1
-        # A minimum or a product cannot be taken in instalments, so those wait for the step.
-        is_due = self._passes >= self.passes_per_step and self.reduction.op in (ReduceOp.Average, ReduceOp.Sum)
-        if is_due and self._error is None and current.session is not None and not current.is_forked:
+        if is_due and current.session is not None and not current.is_forked:
             try:
                 self._reduce(yields=True)
             except HorovodInternalError as error:
@@ -120,6 +124,11 @@ class Reducer:
         self._passes = 0
         self._has_reduced_this_step = False
 
+    def _is_this_pass_due(self) -> bool:
+        # A minimum or a product cannot be taken in instalments, so those wait for the step.
+        is_linear = self.reduction.op in (ReduceOp.Average, ReduceOp.Sum)
+        return self._passes + 1 >= self.passes_per_step and is_linear and self._error is None
+
     def _hook(self, parameter: Tensor) -> None:
         hook = functools.partial(Reducer._on_gradient, weakref.ref(self))
         with hookable(parameter):
@@ -142,6 +151,7 @@ class Reducer:
 
     def _list(self, parameters: Mapping[str, Tensor]) -> None:
         self._adopted = dict(parameters)
+        self._name_by_id = {id(parameter): name for name, parameter in parameters.items()}
         # By name, as ranks may list them in different orders.
         self._names = tuple(sorted(name for name, parameter in parameters.items() if not is_lazy(parameter)))
         self._parameters = [parameters[name] for name in self._names]
@@ -150,10 +160,16 @@ class Reducer:
     @runs_eagerly
     def _on_gradient(reference: "weakref.ref[Reducer]", parameter: Tensor) -> None:
         self = reference()
-        if self is not None and self._last_backward != current_backward():
+        if self is None:
+            return
+        if self._last_backward != current_backward():
             self._last_backward = current_backward()
             self._reduced = None
             listen(self)
+            overlap = overlap_for(self.reduction, self._label) if self._is_this_pass_due() else None
+            self._overlap = overlap if overlap is not None and overlap.is_active else None
+        if self._overlap is not None:
+            self._overlap.note_gradient(self._name_by_id[id(parameter)], self._adopted, self.reduction)
 
     def _were_gradients_replaced(self, reduced: list[Tensor | None]) -> bool:
         grads = [parameter.grad for parameter in self._parameters]
@@ -178,10 +194,12 @@ class Reducer:
         if not self._parameters or not self.reduction.is_needed():
             self._passes = 0
             return
-        label = f"gradients of optimizer {self.number}"
+        overlap = overlap_for(self.reduction, self._label)
         note = _FURTHER if self._has_reduced_this_step else _FIRST
         try:
-            contributors = reduce_gradients(self._parameters, self._names, self.reduction, label, note, yields)
+            contributors = reduce_gradients(
+                self._parameters, self._names, self.reduction, self._label, note, yields, overlap
+            )
         except Exception:
             self.realign()  # It failed on every rank.
             raise
