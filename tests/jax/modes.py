@@ -15,7 +15,7 @@ def eager(function):
 
 
 def staged(function):
-    """Compiled as for an accelerator, where arrays pass through a callback on the host."""
+    """Compiled as for an accelerator without a back end, where arrays pass through a callback on the host."""
 
     def call(*arguments):
         with _through_the_host():
@@ -32,7 +32,8 @@ def _through_the_host():
     try:
         yield
     finally:
-        mlir.register_lowering(_primitive.instruction_p, _primitive.lower_to_handler, platform="cpu")
+        usual = _primitive.lower_for("cpu", _primitive.lower_to_handler)
+        mlir.register_lowering(_primitive.instruction_p, usual, platform="cpu")
 
 
 def jit(function):

@@ -69,12 +69,12 @@ def carry_out(instruction: Instruction, frame: Frame) -> None:
 
 
 def _prepare(instruction: Instruction, frame: Frame) -> Call[Any]:
-    action, name, _, op, prescale, postscale, root, names = instruction
+    action, name, _, op, prescale, postscale, root, names, _ = instruction
     process_set = instruction.process_set()
     if action is Action.ALLREDUCE:
         # Not `calls.allreduce`: a step's gradients come this way, and here they cost nothing each.
         with calls.Preparing(Kind.ALLREDUCE, name, process_set) as engine:
-            signature = for_reduction(adapter, False, op, prescale, postscale, frame.forms, names)
+            signature = for_reduction(adapter, False, op, prescale, postscale, frame.forms, names, "", frame.devices)
             request = Request(signature, name, frame.sources, frame.outputs_like_inputs())
         return Call(engine, request, lambda: None, lambda: None)
     inputs = frame.inputs()

@@ -30,17 +30,19 @@ class Dtypes:
 class Frame(abc.ABC):
     # Whether the outputs' shapes were fixed before the op ran.
     has_fixed_shapes: bool
+    # As in `Signature`.
+    devices: tuple[str, ...] = ()
 
-    def __init__(self, forms: tuple[Form, ...], sources: list[int]) -> None:
+    def __init__(self, forms: tuple[Form, ...], sources: Sequence[Address]) -> None:
         self.forms = forms
         self.sources = sources
 
     @abc.abstractmethod
-    def output(self, index: int, shape: Sequence[int]) -> int:
+    def output(self, index: int, shape: Sequence[int]) -> Address:
         """The address of an output, which has this shape."""
 
     @abc.abstractmethod
-    def outputs_like_inputs(self) -> list[int]:
+    def outputs_like_inputs(self) -> Sequence[Address]:
         """The addresses of outputs of the inputs' forms. An output may take the place of its input."""
 
     def inputs(self) -> list["RawTensor"]:
@@ -48,13 +50,21 @@ class Frame(abc.ABC):
 
     def write_counts(self, index: int, shape: Sequence[int], counts: Iterable[int]) -> None:
         packed = struct.pack(f"={math.prod(shape)}i", *counts)
-        ctypes.memmove(self.output(index, shape), packed, len(packed))
+        ctypes.memmove(cast(int, self.output(index, shape)), packed, len(packed))
+
+
+def check_compiled_shape(compiled: tuple[int, ...], shape: Sequence[int]) -> None:
+    if compiled != tuple(shape):
+        raise ValueError(
+            f"This function was compiled for a result of shape {compiled}, but the job now gives {tuple(shape)}. "
+            "Compile it again after the job's size has changed."
+        )
 
 
 class RawTensor(NamedTuple):
     dtype: Hashable
     shape: tuple[int, ...]
-    pointer: int
+    pointer: Address
     frame: Frame
     # Its result is the output with this index.
     position: int
@@ -62,11 +72,11 @@ class RawTensor(NamedTuple):
     def read_counts(self) -> list[int]:
         if self.dtype != INT32 or len(self.shape) != 1:
             raise ValueError(f"alltoall's splits must be a vector of int32, not of shape {self.shape}.")
-        return list(struct.unpack(f"={self.shape[0]}i", ctypes.string_at(self.pointer, 4 * self.shape[0])))
+        return list(struct.unpack(f"={self.shape[0]}i", ctypes.string_at(cast(int, self.pointer), 4 * self.shape[0])))
 
 
 class RawAdapter:
-    """A graph's tensors are contiguous and in host memory, and the graph keeps them alive."""
+    """A graph's tensors always have an address, and the graph keeps them alive."""
 
     def address(self, tensor: RawTensor, writable: bool = False) -> Address:
         return tensor.pointer

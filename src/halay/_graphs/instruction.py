@@ -43,6 +43,8 @@ class Instruction(NamedTuple):
     root: int = 0
     # One for each tensor, if they have names.
     names: tuple[str, ...] = ()
+    # The positions of the inputs that stay on their device. A ticket takes the place of each.
+    lent: tuple[int, ...] = ()
 
     def encode(self) -> bytes:
         return json.dumps(self).encode()
@@ -78,5 +80,5 @@ def instruct(
 
 @functools.lru_cache(1024)
 def decode(text: bytes) -> Instruction:
-    action, name, ranks, op, prescale, postscale, root, names = json.loads(text)
-    return Instruction(Action(action), name, ranks and tuple(ranks), op, prescale, postscale, root, tuple(names))
+    action, name, ranks, op, prescale, postscale, root, *lists = json.loads(text)
+    return Instruction(Action(action), name, ranks and tuple(ranks), op, prescale, postscale, root, *map(tuple, lists))

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from halay import _native
 from halay._graphs import execute
-from halay._graphs.frames import Dtypes, Frame
+from halay._graphs.frames import Dtypes, Frame, check_compiled_shape
 from halay._graphs.instruction import decode
 
 TARGET = "halay_collective"
@@ -38,12 +38,7 @@ class _XlaFrame(Frame):
         self._result_forms, self._targets = results
 
     def output(self, index: int, shape: Sequence[int]) -> int:
-        _, compiled = _DTYPES.unpack(self._result_forms)[index]
-        if compiled != tuple(shape):
-            raise ValueError(
-                f"This function was compiled for a result of shape {compiled}, but the job now gives {tuple(shape)}. "
-                "Compile it again after the job's size has changed."
-            )
+        check_compiled_shape(_DTYPES.unpack(self._result_forms)[index][1], shape)
         return self._targets[index]
 
     def outputs_like_inputs(self) -> list[int]:

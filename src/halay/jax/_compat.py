@@ -11,6 +11,7 @@ except ModuleNotFoundError as error:
         raise
     raise ModuleNotFoundError("halay.jax needs JAX. Run `pip install jax`.", name="jax") from None
 
+import numpy as np
 from jax._src import callback, core, dispatch, effects, ffi
 from jax._src.interpreters import mlir
 
@@ -45,6 +46,23 @@ def emit_callback(ctx: Any, effect: Any, function: Callable[..., Any], operands:
     )
     _pass_on(ctx, effect, token)
     return list(results)
+
+
+def emit_buffer_callback(ctx: Any, effect: Any, function: Callable[..., None], operands: Sequence[Any]) -> list[Any]:
+    """As `jax.experimental.buffer_callback`, which takes no token and so keeps no order.
+
+    `function` gets XLA's stream, or None on the CPU, and the buffers of the operands and of the results.
+    """
+    is_cpu, count = tuple(ctx.platforms or ctx.module_context.platforms) == ("cpu",), len(operands)
+
+    def call(context: Any, *buffers: Any) -> tuple[()]:
+        function(None if is_cpu else context.stream, buffers[:count], buffers[count + 1 : -1])
+        return ()
+
+    ctx.module_context.add_host_callback(call)
+    index = np.uint64(len(ctx.module_context.host_callbacks) - 1)
+    target = f"xla_buffer_python_{'cpu' if is_cpu else 'gpu'}_callback"
+    return emit_custom_call(ctx, effect, target, operands, index=index)
 
 
 def _pass_on(ctx: Any, effect: Any, token: Any) -> None:

@@ -1,4 +1,4 @@
-"""Carries out an instruction on NumPy arrays: for eager calls, and for computations on an accelerator."""
+"""Carries out an instruction on NumPy arrays: for eager calls, and for an accelerator that has no back end."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,8 +11,10 @@ from halay._graphs.instruction import Action, Instruction
 from halay._native import address_of
 
 
-class _ArrayFrame(Frame):
-    def __init__(self, arrays: list[Any], dtypes: list[Any], has_fixed_shapes: bool) -> None:
+class ArrayFrame(Frame):
+    def __init__(self, instruction: Instruction, operands: Sequence[Any], has_fixed_shapes: bool) -> None:
+        arrays = [np.asarray(x, order="C") for x in operands]
+        dtypes = [x.dtype for x in arrays] + [np.int32] * (instruction.action is Action.ALLGATHER)
         forms = tuple(((x.dtype.name, x.itemsize), x.shape) for x in arrays)
         super().__init__(forms, [_address(x) for x in arrays])
         self.has_fixed_shapes = has_fixed_shapes
@@ -35,8 +37,6 @@ def _address(array: Any) -> int:
 
 def run(instruction: Instruction, operands: Sequence[Any], has_fixed_shapes: bool) -> list[Any]:
     """The operands and the results are as the instruction's `Action` describes."""
-    arrays = [np.asarray(x, order="C") for x in operands]
-    dtypes = [x.dtype for x in arrays] + [np.int32] * (instruction.action is Action.ALLGATHER)
-    frame = _ArrayFrame(arrays, dtypes, has_fixed_shapes)
+    frame = ArrayFrame(instruction, operands, has_fixed_shapes)
     execute.carry_out(instruction, frame)
     return frame.results

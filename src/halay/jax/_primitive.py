@@ -13,10 +13,11 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
+from halay._api.devices import say_staged
 from halay._graphs import xla
 from halay._graphs.instruction import Action, Instruction
 from halay._request import divide_rows
-from halay.jax import _compat, _host
+from halay.jax import _compat, _device, _host
 from halay.jax._order import effect, synchronize
 
 # These give one more result, as `Action` describes: the rows that came from each member.
@@ -77,7 +78,10 @@ def _run_eagerly(*arrays: Any, plan: Plan, splits: tuple[int, ...]) -> list[Any]
     def run(instruction: Instruction, *operands: Any) -> list[Any]:
         return _host.run(instruction, operands, has_fixed_shapes=False)
 
-    results = _call(run, np, plan.instruction, [np.asarray(x, order="C") for x in arrays], splits)
+    if _device.serves_arrays(arrays):
+        results = _call(_device.run_eagerly, jnp, plan.instruction, arrays, splits)
+    else:
+        results = _call(run, np, plan.instruction, [np.asarray(x, order="C") for x in arrays], splits)
     places = [x.sharding if isinstance(x, jax.Array) and x.committed else None for x in arrays]
     return list(jax.device_put(results, places + [None] * (len(results) - len(places))))
 
@@ -128,7 +132,25 @@ def lower_to_callback(ctx: Any, *operands: Any, instruction: Instruction, result
     return _compat.emit_callback(ctx, effect, lambda *arrays: run(arrays), operands)
 
 
+def lower_for(platform: str, otherwise: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
+    """The rule that leaves the arrays on their device, if a back end can carry them."""
+
+    def lower(ctx: Any, *operands: Any, instruction: Instruction, results: object) -> list[Any]:
+        if operands and _device.serves(platform, (x.dtype for x in ctx.avals_in)):
+            run = functools.partial(_device.run_compiled, instruction)
+            return _compat.emit_buffer_callback(ctx, effect, run, operands)
+        return otherwise(ctx, *operands, instruction=instruction, results=results)
+
+    return lower
+
+
+def _lower_elsewhere(ctx: Any, *operands: Any, instruction: Instruction, results: object) -> list[Any]:
+    say_staged(jax.default_backend(), "Halay has no back end for them under JAX.")
+    return lower_to_callback(ctx, *operands, instruction=instruction, results=results)
+
+
 jax.ffi.register_ffi_target(xla.TARGET, xla.handler, platform="cpu")
 mlir.register_lowering(collective_p, _lower)
-mlir.register_lowering(instruction_p, lower_to_handler, platform="cpu")
-mlir.register_lowering(instruction_p, lower_to_callback)
+mlir.register_lowering(instruction_p, lower_for("cpu", lower_to_handler), platform="cpu")
+mlir.register_lowering(instruction_p, lower_for("cuda", lower_to_callback), platform="cuda")
+mlir.register_lowering(instruction_p, _lower_elsewhere)

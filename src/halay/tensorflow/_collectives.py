@@ -1,7 +1,7 @@
 """The collectives, with Horovod's signatures.
 
-Ops run on the CPU, so `device_dense` and `device_sparse` change nothing. Nor does `ignore_name_scope`: a name is
-always used as it is given.
+Tensors travel from the device that they are on, so `device_dense` and `device_sparse` change nothing. Nor does
+`ignore_name_scope`: a name is always used as it is given.
 """
 
 import contextlib

@@ -9,7 +9,8 @@ import tensorflow as tf
 from halay import _native
 from halay._graphs import execute
 from halay._graphs.frames import Dtypes, Frame
-from halay._graphs.instruction import decode
+from halay._graphs.instruction import Instruction, decode
+from halay.tensorflow import _device
 from halay.tensorflow._compat import LIBRARY
 
 # Holds its executor thread until it is done, which is quickest, and safe where ops run in one order on all ranks.
@@ -50,12 +51,37 @@ def _on_compute(
     inputs: tuple[bytes, tuple[bytes, list[int]]], context: int, done: int, loop: int, iteration: int
 ) -> execute.Status:
     instruction, frame = decode(inputs[0]), _KernelFrame(context, *inputs[1])
+    if instruction.lent:
+        return _compute_on_device(instruction, frame, context, done, loop, iteration)
     if not done:
         return execute.run(instruction, frame)
+    finish = functools.partial(_native.tensorflow_finish, context, done)
+    return execute.start(_in_iteration(instruction, loop, iteration), frame, finish)
+
+
+def _compute_on_device(
+    instruction: Instruction, host: Frame, context: int, done: int, loop: int, iteration: int
+) -> execute.Status:
+    ticket, frame = _device.redeem(host, instruction.lent[0])
+
+    def settle(status: execute.Status) -> execute.Status:
+        if status is not None:
+            _device.cancel(ticket)  # Nothing will collect it.
+        return status
+
+    def finish(status: execute.Status) -> None:
+        _native.tensorflow_finish(context, done, settle(status))
+
+    if not done:
+        return settle(execute.run(instruction, frame))
+    return settle(execute.start(_in_iteration(instruction, loop, iteration), frame, finish))
+
+
+def _in_iteration(instruction: Instruction, loop: int, iteration: int) -> Instruction:
     if (loop or iteration) and instruction.name is not None and instruction.name.startswith(GENERATED):
         # A session runs a loop's iterations side by side. A loop's id covers the iterations of those around it.
-        instruction = instruction._replace(name=f"{instruction.name}, iteration {iteration} of loop {loop:x}")
-    return execute.start(instruction, frame, functools.partial(_native.tensorflow_finish, context, done))
+        return instruction._replace(name=f"{instruction.name}, iteration {iteration} of loop {loop:x}")
+    return instruction
 
 
 _native.tensorflow_register(LIBRARY, BLOCKING_OP, ASYNCHRONOUS_OP, _on_compute)

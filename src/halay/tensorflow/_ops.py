@@ -20,7 +20,7 @@ from halay._graphs.execute import raise_interruption
 from halay._graphs.instruction import Action, Instruction, decode
 from halay._request import ReduceOp
 from halay._runtime.process_sets import engine_of
-from halay.tensorflow import _compat
+from halay.tensorflow import _compat, _device
 from halay.tensorflow._kernel import ASYNCHRONOUS_OP, BLOCKING_OP, GENERATED
 from halay.tensorflow._xla import compile_collective, order_handle
 
@@ -38,18 +38,24 @@ def apply(instruction: Instruction, inputs: Sequence[Any], order: Any = None) ->
     `order` is given for the gradient of a compiled op, which is compiled too wherever it is traced.
     """
     inputs = list(inputs)
-    if tf.executing_eagerly():
-        dtypes = _output_dtypes(instruction, inputs)
-        attributes = {"Tin": [x.dtype for x in inputs], "Tout": dtypes}
-        try:
-            return _compat.run_eagerly(BLOCKING_OP, [_eager_constant(instruction), *inputs], attributes, len(dtypes))
-        except tf.errors.CancelledError:
-            raise_interruption()
-            raise
-    instruction = _name_uniquely(instruction)
-    if order is not None or _compat.is_compiling():
-        return _apply_compiled(instruction, inputs, order_handle() if order is None else order)
-    return _apply_in_graph(instruction, inputs)
+    is_eager = tf.executing_eagerly()
+    if not is_eager:
+        instruction = _name_uniquely(instruction)
+        if order is not None or _compat.is_compiling():
+            return _apply_compiled(instruction, inputs, order_handle() if order is None else order)
+    if lent := _device.choose_lent(inputs):
+        return _apply_on_device(instruction._replace(lent=lent), inputs)
+    return _apply_eagerly(instruction, inputs) if is_eager else _apply_in_graph(instruction, inputs)
+
+
+def _apply_eagerly(instruction: Instruction, inputs: list[Any]) -> list[Any]:
+    dtypes = _output_dtypes(instruction, inputs)
+    attributes = {"Tin": [x.dtype for x in inputs], "Tout": dtypes}
+    try:
+        return _compat.run_eagerly(BLOCKING_OP, [_eager_constant(instruction), *inputs], attributes, len(dtypes))
+    except tf.errors.CancelledError:
+        raise_interruption()
+        raise
 
 
 def _constant(instruction: Instruction) -> Any:
@@ -91,13 +97,45 @@ def _apply_in_graph(instruction: Instruction, inputs: list[Any]) -> list[Any]:
         op = _compat.create_op(graph, op_type, operands, dtypes, attributes)
     if op_type == ASYNCHRONOUS_OP:
         _compat.exempt_from_program_order(op)
-    for index, output in enumerate(op.outputs):
+    if not instruction.lent:
+        _set_shapes(instruction, inputs, op.outputs)
+    return list(op.outputs)
+
+
+def _set_shapes(instruction: Instruction, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+    for index, output in enumerate(outputs):
         if instruction.action not in _WITH_TENSORS:
             output.set_shape([])
         elif index < len(inputs) and inputs[index].shape.rank is not None:
             shape = inputs[index].shape.as_list()
             output.set_shape([None, *shape[1:]] if instruction.action in _WITH_ROWS else shape)
-    return list(op.outputs)
+
+
+def _apply_on_device(instruction: Instruction, inputs: list[Any]) -> list[Any]:
+    lent, is_eager = set(instruction.lent), tf.executing_eagerly()
+
+    def call(function: Any, arguments: list[Any], dtypes: Any) -> Any:
+        if is_eager:
+            return function(*arguments)
+        results = tf.py_function(function, arguments, dtypes)
+        if instruction.name is not None:
+            _compat.exempt_from_program_order(tf.nest.flatten(results)[0].op)
+        return results
+
+    @tf.custom_gradient
+    def collective(*operands: Any) -> tuple[list[Any], Any]:
+        tensors = [operands[position] for position in instruction.lent]
+        ticket = call(functools.partial(_device.lend, instruction.lent), tensors, tf.int64)
+        stand_ins = [ticket if position in lent else x for position, x in enumerate(operands)]
+        outputs = (_apply_eagerly if is_eager else _apply_in_graph)(instruction, stand_ins)
+        results = call(_device.collect, [ticket, outputs[instruction.lent[0]]], [x.dtype.base_dtype for x in tensors])
+        for position, result in zip(instruction.lent, results, strict=True):
+            outputs[position] = result
+        if not is_eager:
+            _set_shapes(instruction, operands, outputs)
+        return outputs, lambda *grads: _backward(instruction, operands, outputs, grads, None)
+
+    return list(collective(*inputs))
 
 
 def _apply_compiled(instruction: Instruction, inputs: list[Any], order: Any) -> list[Any]:
@@ -119,7 +157,7 @@ def _backward(
     upstream = [tf.zeros_like(outputs[i]) if grads[i] is None else tf.convert_to_tensor(grads[i]) for i in chosen]
     upstream = [tf.cast(grad, outputs[i].dtype) for i, grad in zip(chosen, upstream, strict=True)]
     engine = engine_of(instruction.process_set())
-    action, name, ranks, op, prescale, postscale, root, _ = instruction
+    action, name, ranks, op, prescale, postscale, root, *_ = instruction
     if name is not None:
         # A made-up name is not passed on, as the gradient of one op may be taken twice in a graph.
         name = None if name.startswith(GENERATED) else f"gradient of {name}"
