@@ -9,13 +9,14 @@ from halay._version import VERSION
 
 _SUBCOMMANDS = {
     "run": "start a job of several ranks (`horovodrun` is the same command)",
+    "doctor": "check that hosts are ready for a job, and say how to fix them",
     "demo": "train a small model on several ranks",
     "bench": "measure collectives and training beside Gloo and MPI",
 }
 _HELP = "\n".join(
     [
         "usage: halay COMMAND [ARGUMENT ...]\n",
-        *(f"  {name:<7}{summary}" for name, summary in _SUBCOMMANDS.items()),
+        *(f"  {name:<8}{summary}" for name, summary in _SUBCOMMANDS.items()),
         "\nexample: halay run -np 2 python train.py",
         "`halay COMMAND --help` describes a command.",
     ]
