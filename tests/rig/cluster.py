@@ -145,10 +145,7 @@ class Cluster:
         """Undo what a test did to the network, and end what it left running."""
         self.heal()
         self.shape(None)
-        for host in (None, *self.hosts):
-            for process in self.processes(host):
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    process.kill()
+        wait_until(lambda: not self._kill_leftovers(), "a test's processes to end")
 
     def write(self, files):
         """Write lists of lines to paths below the cluster's own folder."""
@@ -197,6 +194,13 @@ class Cluster:
                     process = psutil.Process(pid)
                     if process.status() != psutil.STATUS_ZOMBIE:
                         yield process
+
+    def _kill_leftovers(self):
+        leftovers = [process for host in (None, *self.hosts) for process in self.processes(host)]
+        for process in leftovers:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        return leftovers
 
     def _set_cuts(self, cuts):
         for machine in self._machines:

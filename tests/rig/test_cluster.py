@@ -17,6 +17,13 @@ def reaches(cluster, source, target):
     return not subprocess.run([*cluster.prefix(source), sys.executable, "-c", connect], capture_output=True).returncode
 
 
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
 def test_hosts_take_a_key_login_and_have_a_confusing_network(cluster):
     for host in cluster.hosts:
         output = cluster.run(["ssh", host, "hostname; hostname -i; ip -brief -4 address; ip route show default"])
@@ -83,4 +90,4 @@ def test_nothing_outlives_a_killed_test():
         started = psutil.Process(test.pid).children(recursive=True)
         assert len(started) >= 5  # unshare, the first process, two sshd and sleep
         test.kill()
-    assert not psutil.wait_procs(started, timeout=30)[1]
+    wait_until(lambda: not any(map(is_alive, started)), "the cluster to end")
