@@ -27,6 +27,14 @@ bool parse_view(PyObject *address, View *view) {
         view->base = PyLong_AsVoidPtr(address);
         return view->base || !PyErr_Occurred();
     }
+    if (PyTuple_Check(address) && PyTuple_Size(address) == 2) {
+        if (!parse_view(PyTuple_GetItem(address, 0), view))
+            return false;
+        if (!view->strides)
+            return refuse("only a tensor that is not contiguous takes bytes to skip");
+        view->strides->skipped += PyLong_AsSize_t(PyTuple_GetItem(address, 1));
+        return !PyErr_Occurred();
+    }
     if (!has_length(address, 4))
         return false;
     view->base = PyLong_AsVoidPtr(item_of(address, 0));

@@ -16,7 +16,8 @@ typedef struct {
 bool parse_tensors(PyObject *layouts, PyObject *sources, PyObject *targets, Tensors *tensors);
 void release_tensors(Tensors *tensors);
 
-/* An address is None, a pointer, or (pointer, itemsize, shape, strides in bytes). free() the strides. */
+/* An address is None, a pointer, (pointer, itemsize, shape, strides in bytes), or (such a tuple, bytes to skip).
+ * free() the strides. */
 bool parse_view(PyObject *address, View *view);
 /* A label is a call's number or its name. */
 bool parse_ticket(PyObject *digest, PyObject *label, Ticket *ticket);

@@ -63,7 +63,7 @@ static struct flock life_sign(int rank) {
     return (struct flock){.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = rank, .l_len = 1};
 }
 
-static void look_for_deaths(Channel *channel) {
+void channel_look_for_deaths(Channel *channel) {
     for (int rank = 0; rank < channel->size; rank++) {
         struct flock sign = life_sign(rank);
         if (rank != channel->rank && fcntl(channel->memory, F_OFD_GETLK, &sign) == 0 && sign.l_type == F_UNLCK)
@@ -141,7 +141,7 @@ static bool sleep_until(Channel *channel, Condition is_met, Bell *bell, int64_t 
         int64_t now = now_ns();
         if (signalled || now - last_tick >= TICK_NS) {
             last_tick = now;
-            look_for_deaths(channel);
+            channel_look_for_deaths(channel);
             if (!channel->tick(channel->tick_context, (double)(now - began) * 1e-9)) {
                 channel_fail(channel, FAULT_INTERRUPTED, channel->rank);
                 return false;

@@ -24,6 +24,7 @@ typedef enum {
     FAULT_INTERRUPTED,
     FAULT_FAILED,
     FAULT_STALLED,
+    FAULT_UNREACHABLE,
 } Fault;
 
 /* Stands for one request: equal tickets mean equal requests. */
@@ -74,6 +75,8 @@ int channel_listen(Channel *channel);
 void channel_wake(Channel *channel);
 
 void channel_fail(Channel *channel, Fault fault, int culprit);
+/* Records a fault if a member has died. Waits do this by themselves. */
+void channel_look_for_deaths(Channel *channel);
 Fault channel_fault(const Channel *channel, int *culprit);
 
 static inline Slot *channel_slot_at(const Channel *channel, int rank, uint32_t step) {

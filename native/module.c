@@ -5,6 +5,7 @@
 #include <errno.h>
 #include <pthread.h>
 #include <stdlib.h>
+#include <string.h>
 
 typedef struct {
     PyObject_HEAD Channel channel;
@@ -228,13 +229,25 @@ static PyObject *method_wake(ChannelObject *self, PyObject *unused) {
     return Py_NewRef(Py_None);
 }
 
-static PyObject *method_abort(ChannelObject *self, PyObject *cause) {
-    long fault = PyLong_AsLong(cause);
-    if (fault <= FAULT_NONE || fault > FAULT_STALLED)
-        return PyErr_Occurred() ? NULL : PyErr_Format(PyExc_ValueError, "%ld is not a cause", fault);
+static PyObject *method_abort(ChannelObject *self, PyObject *args) {
+    int fault, culprit = self->channel.rank;
+    if (!PyArg_ParseTuple(args, "i|i", &fault, &culprit))
+        return NULL;
+    if (fault <= FAULT_NONE || fault > FAULT_UNREACHABLE)
+        return PyErr_Format(PyExc_ValueError, "%d is not a cause", fault);
     if (is_mapped(self))
-        channel_fail(&self->channel, (Fault)fault, self->channel.rank);
+        channel_fail(&self->channel, (Fault)fault, culprit);
     return Py_NewRef(Py_None);
+}
+
+static PyObject *method_fault(ChannelObject *self, PyObject *unused) {
+    int culprit = self->channel.rank;
+    Fault fault = FAULT_SHUT_DOWN;
+    if (is_mapped(self)) {
+        channel_look_for_deaths(&self->channel);
+        fault = channel_fault(&self->channel, &culprit);
+    }
+    return fault ? Py_BuildValue("(ii)", (int)fault, culprit) : Py_NewRef(Py_None);
 }
 
 static PyObject *method_close(ChannelObject *self, PyObject *unused) {
@@ -246,10 +259,13 @@ static PyObject *method_close(ChannelObject *self, PyObject *unused) {
     return Py_NewRef(Py_None);
 }
 
-static PyObject *method_late_members(ChannelObject *self, PyObject *unused) {
+static PyObject *method_late_members(ChannelObject *self, PyObject *args) {
+    unsigned steps_ahead = 0;
+    if (!PyArg_ParseTuple(args, "|I", &steps_ahead))
+        return NULL;
     PyObject *late = PyList_New(0);
     for (int rank = 0; late && is_mapped(self) && rank < self->channel.size; rank++) {
-        if (channel_has_published(&self->channel, rank, self->channel.step))
+        if (channel_has_published(&self->channel, rank, self->channel.step + steps_ahead))
             continue;
         PyObject *number = PyLong_FromLong(rank);
         if (!number || PyList_Append(late, number))
@@ -299,6 +315,36 @@ static PyObject *address_of(PyObject *module, PyObject *object) {
     return address;
 }
 
+static PyObject *combine(PyObject *module, PyObject *args) {
+    char *packed;
+    Py_ssize_t length;
+    PyObject *layouts, *sources, *target;
+    int divisor;
+    Layout layout;
+    if (!PyArg_ParseTuple(args, "OO!Oi", &layouts, &PyList_Type, &sources, &target, &divisor) ||
+        PyBytes_AsStringAndSize(layouts, &packed, &length) || !takes(length, sizeof layout))
+        return NULL;
+    memcpy(&layout, packed, sizeof layout);
+    int count = (int)PyList_Size(sources);
+    if (!count || divisor < 1 || !kernels_support(layout.type, layout.op))
+        return PyErr_Format(PyExc_ValueError, "no kernel does this reduction");
+    const char **in = malloc((size_t)count * sizeof *in);
+    if (!in)
+        return PyErr_NoMemory();
+    for (int index = 0; index < count; index++)
+        in[index] = PyLong_AsVoidPtr(PyList_GetItem(sources, index));
+    char *out = PyLong_AsVoidPtr(target);
+    if (!PyErr_Occurred()) {
+        PyThreadState *thread = PyEval_SaveThread();
+        uint64_t mode = float_mode_reset();
+        kernels_reduce(layout.type, layout.op, (Reduction){out, in, count, layout.bytes, layout.postscale, divisor});
+        float_mode_restore(mode);
+        PyEval_RestoreThread(thread);
+    }
+    free(in);
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+}
+
 static PyObject *kernels(PyObject *module, PyObject *unused) {
     return PyUnicode_FromString(kernels_selected());
 }
@@ -321,9 +367,10 @@ static PyMethodDef channel_methods[] = {
     ENTRY(allgather, METH_FASTCALL),
     ENTRY(alltoall, METH_FASTCALL),
     ENTRY(wake, METH_NOARGS),
-    ENTRY(abort, METH_O),
+    ENTRY(abort, METH_VARARGS),
+    ENTRY(fault, METH_NOARGS),
     ENTRY(close, METH_NOARGS),
-    ENTRY(late_members, METH_NOARGS),
+    ENTRY(late_members, METH_VARARGS),
     {0},
 };
 
@@ -339,6 +386,7 @@ static PyType_Spec channel_spec = {"halay._native.Channel", sizeof(ChannelObject
 
 static PyMethodDef functions[] = {
     {"address_of", address_of, METH_O, NULL},
+    {"combine", combine, METH_VARARGS, NULL},
     {"kernels", kernels, METH_NOARGS, NULL},
     {"select_kernels", select_kernels, METH_VARARGS, NULL},
     {0},

@@ -13,6 +13,7 @@ Strides *strides_new(size_t itemsize, const Axis *axes, int count) {
     if (!strides)
         return NULL;
     strides->run = itemsize;
+    strides->skipped = 0;
     int kept = 0;
     for (int index = count - 1; index >= 0; index--) {
         Axis axis = axes[index], *inner = kept ? &strides->axes[kept - 1] : NULL;
@@ -41,6 +42,7 @@ INLINE void move_runs(char *tensor, int64_t stride, char *flat, size_t run, size
 INLINE void move_strided(View view, size_t offset, size_t bytes, char *flat, bool writing) {
     const Strides *strides = view.strides;
     const Axis *axes = strides->axes;
+    offset += strides->skipped;
     size_t run = strides->run, skip = offset % run, number = offset / run;
     int64_t index[MAX_AXES], position = 0;
     for (int axis = 0; axis < strides->count; axis++) {

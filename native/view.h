@@ -15,6 +15,7 @@ typedef struct {
 /* Runs of `run` adjacent bytes, placed by `axes`: innermost first, strides in bytes. */
 typedef struct {
     size_t run;
+    size_t skipped; /* The view begins this many bytes into the tensor. */
     int count;
     Axis axes[];
 } Strides;

@@ -16,6 +16,8 @@ from tests.pool import Pool
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+pytest_plugins = ["tests.rig.fixtures"]
+
 _pools = {}
 
 

@@ -1,5 +1,6 @@
 """Every setting that a rank takes from its environment."""
 
+import enum
 import math
 import os
 import socket
@@ -10,14 +11,11 @@ from pathlib import Path
 RENDEZVOUS_VARIABLE = "HALAY_RENDEZVOUS"
 SECRET_VARIABLE = "HALAY_SECRET"
 
-# For each other launcher: the variable that proves it started us, and the one that holds the job's size.
-_OTHER_LAUNCHERS = {
-    "Open MPI's mpirun": ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-    "mpiexec": ("PMI_RANK", "PMI_SIZE"),
-    "torchrun": ("TORCHELASTIC_RUN_ID", "WORLD_SIZE"),
-    "srun": ("SLURM_STEP_ID", "SLURM_STEP_NUM_TASKS"),
-    "a launcher other than Halay's": ("HOROVOD_RANK", "HOROVOD_SIZE"),
-}
+# Without an agent, nobody reports a rank that dies before it calls init(). So that wait has an end.
+_UNSUPERVISED_START_SECONDS = 600.0
+_UNREACHABLE_SECONDS = 30.0
+# Slurm numbers its batch, external and interactive steps from here up.
+_FIRST_SPECIAL_STEP = 0xFFFFFF00
 
 
 @dataclass(frozen=True)
@@ -44,20 +42,48 @@ class Patience:
     fail_after: float = math.inf
 
 
+class Launcher(enum.Enum):
+    """What started this process."""
+
+    NONE = "no launcher"
+    HALAY = "horovodrun"
+    TORCHRUN = "torchrun"
+    OPEN_MPI = "Open MPI's mpirun"
+    MPICH = "mpiexec"
+    SRUN = "srun"
+
+
+# The variables in which each launcher gives the rank, the job's size, and the number of ranks on this host.
+_PLACES = {
+    Launcher.TORCHRUN: ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
+    Launcher.OPEN_MPI: ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+    Launcher.MPICH: ("PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"),
+    Launcher.SRUN: ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", ""),
+}
+
+
 @dataclass(frozen=True)
 class Settings:
+    launcher: Launcher
+    # Other launchers give only the rank and the size. Its `local_size` is then 0 unless they tell that too.
     placement: Placement
     rendezvous: str | None
     secret: str = field(repr=False)
     start: Patience
     stall: Patience
     kernels: str | None
+    interfaces: tuple[str, ...]
+    uses_mpi: bool
+    unreachable_seconds: float
+    # The torch back end that carries the tensors of each type of device.
+    device_backends: Mapping[str, str]
+    # What another launcher says about how the ranks can meet.
+    launcher_variables: Mapping[str, str] = field(repr=False)
 
 
 def read_settings(environment: Mapping[str, str] = os.environ) -> Settings:
-    rendezvous = environment.get(RENDEZVOUS_VARIABLE) or None
-    if rendezvous is None:
-        _refuse_other_launchers(environment)
+    launcher = _find_launcher(environment)
+    start_seconds = math.inf if launcher is Launcher.HALAY else _UNSUPERVISED_START_SECONDS
     stall = Patience(math.inf)
     if environment.get("HOROVOD_STALL_CHECK_DISABLE", "").lower() in ("", "0", "false"):
         stall = Patience(
@@ -65,12 +91,22 @@ def read_settings(environment: Mapping[str, str] = os.environ) -> Settings:
             _seconds(environment, "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS", math.inf),
         )
     return Settings(
-        placement=_read_placement(environment) if rendezvous else Placement(),
-        rendezvous=rendezvous,
+        launcher=launcher,
+        placement=_read_placement(environment, launcher),
+        rendezvous=environment.get(RENDEZVOUS_VARIABLE) or None,
         secret=environment.get(SECRET_VARIABLE, ""),
-        start=Patience(stall.warn_after, _seconds(environment, "HOROVOD_START_TIMEOUT", math.inf)),
+        start=Patience(stall.warn_after, _seconds(environment, "HOROVOD_START_TIMEOUT", start_seconds)),
         stall=stall,
         kernels=environment.get("HALAY_KERNELS") or None,
+        interfaces=_items(environment.get("HOROVOD_GLOO_IFACE", "")),
+        uses_mpi=_uses_mpi(environment, launcher),
+        unreachable_seconds=_seconds(environment, "HOROVOD_GLOO_TIMEOUT_SECONDS", _UNREACHABLE_SECONDS),
+        device_backends=read_device_backends(environment),
+        launcher_variables={
+            name: value
+            for name, value in environment.items()
+            if name.startswith(("SLURM_", "MASTER_", "TORCHELASTIC_", "PMI_", "PMIX_NAMESPACE", "OMPI_MCA_ess_base"))
+        },
     )
 
 
@@ -99,18 +135,74 @@ def _read(path: Path) -> str:
         return ""
 
 
-def _read_placement(environment: Mapping[str, str]) -> Placement:
-    numbers = []
-    for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE", "CROSS_RANK", "CROSS_SIZE"):
-        text = environment.get(f"HOROVOD_{name}", "")
+def _find_launcher(environment: Mapping[str, str]) -> Launcher:
+    """The innermost one: torchrun and mpirun often run inside a Slurm step, and the ranks inherit its variables."""
+    step = environment.get("SLURM_STEP_ID", "")
+    is_step = step.isdecimal() and int(step) < _FIRST_SPECIAL_STEP
+    if environment.get(RENDEZVOUS_VARIABLE):
+        return Launcher.HALAY
+    if "TORCHELASTIC_RUN_ID" in environment:
+        return Launcher.TORCHRUN
+    if "OMPI_COMM_WORLD_RANK" in environment:
+        return Launcher.OPEN_MPI
+    if "PMI_RANK" in environment and "PMI_SIZE" in environment and ("MPI_LOCALNRANKS" in environment or not is_step):
+        return Launcher.MPICH
+    if environment.keys() >= {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"}:
+        return Launcher.TORCHRUN
+    if is_step and "SLURM_STEP_NUM_TASKS" in environment:
+        return Launcher.SRUN
+    if "HOROVOD_RANK" in environment and environment.get("HOROVOD_SIZE", "1") != "1":
+        # Going on would train N separate models, each of which believes that it is the whole job.
+        raise ValueError(
+            f"HOROVOD_SIZE is {environment['HOROVOD_SIZE']}, but this process was not started by Halay's horovodrun. "
+            "If the old Horovod's launcher started it, uninstall that. Otherwise unset HOROVOD_RANK and HOROVOD_SIZE."
+        )
+    return Launcher.NONE
+
+
+def _read_placement(environment: Mapping[str, str], launcher: Launcher) -> Placement:
+    def number(name: str) -> int:
+        text = environment.get(name, "")
         if not text.isdecimal():
-            raise ValueError(
-                f"HOROVOD_{name} is {text!r}, not a whole number. The launcher sets it: leave it unchanged."
-            )
-        numbers.append(int(text))
-    rank, size, local_rank, local_size, cross_rank, cross_size = numbers
-    hostname = environment.get("HOROVOD_HOSTNAME") or socket.gethostname()
-    return Placement(rank, size, local_rank, local_size, cross_rank, cross_size, hostname)
+            raise ValueError(f"{name} is {text!r}, not a whole number. The launcher sets it: leave it unchanged.")
+        return int(text)
+
+    if launcher is Launcher.NONE:
+        return Placement()
+    if launcher is Launcher.HALAY:
+        names = ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE", "CROSS_RANK", "CROSS_SIZE")
+        rank, size, local_rank, local_size, cross_rank, cross_size = (number(f"HOROVOD_{name}") for name in names)
+        hostname = environment.get("HOROVOD_HOSTNAME") or socket.gethostname()
+        return Placement(rank, size, local_rank, local_size, cross_rank, cross_size, hostname)
+    rank_name, size_name, local_size_name = _PLACES[launcher]
+    rank, size = number(rank_name), number(size_name)
+    if rank >= size:
+        raise ValueError(f"{rank_name} is {rank}, but {size_name} is only {size}. Ranks are numbered from 0.")
+    if size == 1 or (launcher is Launcher.SRUN and environment.get("SLURM_STEP_NUM_NODES") == "1"):
+        return Placement(rank, size, local_size=size)
+    return Placement(rank, size, local_size=number(local_size_name) if local_size_name in environment else 0)
+
+
+def _uses_mpi(environment: Mapping[str, str], launcher: Launcher) -> bool:
+    for name in ("HOROVOD_CPU_OPERATIONS", "HOROVOD_CONTROLLER"):
+        choice = environment.get(name, "").lower()
+        if choice in ("gloo", "mpi"):  # MPI works only under a launcher that it knows.
+            return choice == "mpi" and launcher in (Launcher.OPEN_MPI, Launcher.MPICH, Launcher.SRUN)
+    return launcher in (Launcher.OPEN_MPI, Launcher.MPICH)
+
+
+def read_device_backends(environment: Mapping[str, str] = os.environ) -> dict[str, str]:
+    backends = {"cuda": "nccl"}
+    for item in _items(environment.get("HALAY_DEVICE_BACKENDS", "")):
+        device, _, backend = item.partition(":")
+        if not device or not backend:
+            raise ValueError(f"HALAY_DEVICE_BACKENDS holds {item!r}. Each entry is DEVICE:BACKEND, as in cuda:nccl.")
+        backends[device] = backend
+    return backends
+
+
+def _items(text: str) -> tuple[str, ...]:
+    return tuple(filter(None, map(str.strip, text.split(","))))
 
 
 def _seconds(environment: Mapping[str, str], name: str, default: float) -> float:
@@ -124,14 +216,3 @@ def _seconds(environment: Mapping[str, str], name: str, default: float) -> float
     if not seconds >= 0:
         raise ValueError(f"{name} is {text!r}. Set it to a number of seconds, or to 0 for no limit.")
     return seconds or math.inf
-
-
-def _refuse_other_launchers(environment: Mapping[str, str]) -> None:
-    # Going on would train N separate models, each of which believes that it is the whole job.
-    for launcher, (marker, size) in _OTHER_LAUNCHERS.items():
-        count = environment.get(size, "")
-        if marker in environment and count.isdecimal() and int(count) > 1:
-            raise NotImplementedError(
-                f"This process is one of {count} started by {launcher} ({size}={count}), which Halay does "
-                f"not support yet. Start the job with `horovodrun -np {count} python ...`."
-            )

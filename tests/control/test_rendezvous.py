@@ -1,7 +1,7 @@
 import dataclasses
 import os
 import socket
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import pytest
 
@@ -61,22 +61,24 @@ def test_bad_messages_close_only_their_own_connection(server):
 
 
 def test_a_rank_cannot_attend_twice(server):
-    with pytest.raises(HorovodInternalError, match="rank 1 .* exited with code 3 while rank 0 waited"):  # noqa: SIM117
-        with meet(settings(server, 0), (0, 1), "init()") as memory:
-            os.close(memory)
-            with pytest.raises(HorovodInternalError, match="already waiting as rank 0"):
-                attend(settings(server, 0))
+    with ThreadPoolExecutor() as threads:
+        twins = as_completed([threads.submit(attend, settings(server, 0)) for _ in range(2)])
+        try:
+            assert "already waiting as rank 0" in str(next(twins).exception())
+        finally:
             server.rank_exited(1, "exited with code 3")
+        assert "exited with code 3 while rank 0 waited" in str(next(twins).exception())
     assert server.rank_lost_by(0) == 1
 
 
 def test_a_member_that_gives_up_ends_the_meeting(server):
-    with pytest.raises(HorovodInternalError, match="rank 1 .* gave up"):  # noqa: SIM117
-        with meet(settings(server, 0), (0, 1), "init()") as memory:
+    with ThreadPoolExecutor() as threads:
+        patient = threads.submit(attend, settings(server, 0))
+        with pytest.raises(ZeroDivisionError), meet(settings(server, 1), (0, 1), "init()") as memory:
             os.close(memory)
-            with pytest.raises(ZeroDivisionError), meet(settings(server, 1), (0, 1), "init()") as theirs:
-                os.close(theirs)
-                raise ZeroDivisionError
+            raise ZeroDivisionError
+        with pytest.raises(HorovodInternalError, match="rank 1 .* gave up"):
+            patient.result()
 
 
 def test_a_loss_is_forgotten_once_the_rank_has_met_its_peers_again(server):

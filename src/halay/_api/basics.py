@@ -1,5 +1,7 @@
 """The part of Horovod's API that involves no tensor. Every binding re-exports all of it."""
 
+import operator
+
 from halay._errors import HorovodInternalError, MismatchError
 from halay._request import ReduceOp
 from halay._runtime.current import require_session
@@ -65,9 +67,10 @@ def barrier(process_set: ProcessSet = global_process_set) -> None:
 def join(device: int = -1) -> int:
     """Say that this rank has run out of data, and wait until every rank has. Returns the last to do so.
 
-    Meanwhile this rank adds nothing to the others' allreduces. It needs no memory for that, so no `device`.
+    Meanwhile this rank adds nothing to the others' allreduces. If those are on GPUs, `device` is the number of this
+    rank's. It defaults to the one that the rank has used.
     """
-    return engine_of(global_process_set).join()
+    return engine_of(global_process_set).join(operator.index(device))
 
 
 def start_timeline(file_path: str, mark_cycles: bool = False) -> None:

@@ -8,10 +8,11 @@ from collections.abc import Iterator, Sequence
 
 from halay._config import Settings
 from halay._control.messages import MAX_BYTES, BadMessageError, Message, is_same_user, seal, unseal
-from halay._errors import HorovodInternalError, list_ranks, notice
+from halay._control.patience import TICK_SECONDS, StartWatch
+from halay._control.seating import Card, Seat
+from halay._errors import HorovodInternalError
 
-# Signals that land on another thread reach Python's handlers only between waits.
-_TICK_SECONDS = 0.2
+_ANSWER_SECONDS = 5.0
 
 
 @contextlib.contextmanager
@@ -25,11 +26,22 @@ def meet(settings: Settings, members: Sequence[int], purpose: str) -> Iterator[i
         return
     with _Call(settings, purpose) as call:
         call.send({"meet": list(members), "rank": settings.placement.rank})
-        (memory,) = call.wait_for("memory")
-        os.set_inheritable(memory, False)
+        _, (memory,) = call.wait_for("memory")
+        try:
+            os.set_inheritable(memory, False)
+            call.wait_for("attach")
+        except BaseException:
+            os.close(memory)
+            raise
         yield memory
         call.send({"ready": True})
         call.wait_for("go")
+
+
+def meet_at_hub(settings: Settings, among: Sequence[int], card: Card) -> Seat:
+    with _Call(settings, "init()") as call:
+        call.send({"card": card._asdict(), "among": list(among), "rank": settings.placement.rank})
+        return Seat.from_json(call.wait_for("seat")[0]["seat"])
 
 
 def report_loss(settings: Settings, peer: int) -> None:
@@ -46,7 +58,7 @@ class _Call(contextlib.AbstractContextManager["_Call"]):
         self._settings = settings
         self._purpose = purpose
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        self._socket.settimeout(_TICK_SECONDS)
+        self._socket.settimeout(TICK_SECONDS)
         if self._socket.connect_ex(f"\0{settings.rendezvous}") or not is_same_user(self._socket):
             self._socket.close()
             raise self._no_launcher()
@@ -70,35 +82,30 @@ class _Call(contextlib.AbstractContextManager["_Call"]):
         except (ConnectionError, BadMessageError) as error:
             raise self._no_launcher() from error
 
-    def wait_for(self, answer: str) -> list[int]:
-        patience, rank = self._settings.start, self._settings.placement.rank
-        began = time.monotonic()
-        next_warning = patience.warn_after
-        missing = "the launcher"
+    def wait_for(self, answer: str) -> tuple[Message, list[int]]:
+        watch = StartWatch(self._settings, self._purpose)
+        asked_at = None
         while True:
             message, descriptors = self.receive()
             if answer in message:
-                return descriptors
+                return message, descriptors
             self._raise_if_refused(message)
-            if message.get("missing"):
-                missing = list_ranks(message["missing"])
-            elif not message:
-                self.send({"who": True})
+            if not watch.is_due():
                 continue
-            waited = time.monotonic() - began
-            text = f"{self._purpose}: rank {rank} has waited {waited:.0f} s for {missing} to call it too"
-            if waited >= patience.fail_after:
-                raise HorovodInternalError(f"{text}. Allow more time with --start-timeout.")
-            if waited >= next_warning:
-                next_warning += patience.warn_after
-                notice(text)
+            if asked_at is None:
+                self.send({"who": True, "rank": self._settings.placement.rank})
+                asked_at = time.monotonic()
+            elif message or time.monotonic() - asked_at > _ANSWER_SECONDS:
+                watch.complain(message.get("missing", "the launcher"))
+                asked_at = None
 
     def _raise_if_refused(self, message: Message) -> None:
         placement = self._settings.placement
         if "absent" in message:
             report_loss(self._settings, message["absent"])
+            where = f" ({placement.hostname})" if placement.size == placement.local_size else ""
             raise HorovodInternalError(
-                f"{self._purpose}: rank {message['absent']} ({placement.hostname}) {message['how']} "
+                f"{self._purpose}: rank {message['absent']}{where} {message['how']} "
                 f"while rank {placement.rank} waited for it"
             )
         if "taken" in message:

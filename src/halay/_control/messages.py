@@ -9,12 +9,17 @@ from typing import Any
 
 MAX_BYTES = 64 * 1024
 _SIGNATURE_BYTES = 32
+_LENGTH_BYTES = 4
 
 Message = dict[str, Any]
 
 
 class BadMessageError(ValueError):
     """The bytes are not a message of this job."""
+
+
+def new_secret() -> str:
+    return os.urandom(32).hex()
 
 
 def seal(message: Message, secret: str) -> bytes:
@@ -35,6 +40,44 @@ def unseal(packet: bytes, secret: str) -> Message:
     if not isinstance(message, dict):
         raise BadMessageError("a control message is not a JSON object")
     return message
+
+
+def frame(message: Message, secret: str) -> bytes:
+    """A message for a byte stream."""
+    packet = seal(message, secret)
+    return len(packet).to_bytes(_LENGTH_BYTES) + packet
+
+
+class StreamReader:
+    """Reads one message from a stream, in as many calls as it takes, and no byte beyond it."""
+
+    def __init__(self) -> None:
+        self._data = b""
+
+    def read(self, connection: socket.socket, secret: str) -> Message | None:
+        self._data += _receive_some(connection, self._length() - len(self._data))
+        if len(self._data) < self._length():
+            return None
+        return unseal(self._data[_LENGTH_BYTES:], secret)
+
+    def _length(self) -> int:
+        length = int.from_bytes(self._data[:_LENGTH_BYTES]) if len(self._data) >= _LENGTH_BYTES else 0
+        if length > MAX_BYTES:
+            raise BadMessageError(f"a control message is longer than {MAX_BYTES} bytes")
+        return _LENGTH_BYTES + length
+
+
+def receive_exactly(connection: socket.socket, count: int) -> bytes:
+    data = b""
+    while len(data) < count:
+        data += _receive_some(connection, count - len(data))
+    return data
+
+
+def _receive_some(connection: socket.socket, most: int) -> bytes:
+    if data := connection.recv(most):
+        return data
+    raise ConnectionResetError("the connection was closed")
 
 
 def is_same_user(connection: socket.socket) -> bool:

@@ -1,4 +1,4 @@
-"""The place where the ranks of one host meet. It runs in the process that started them."""
+"""The place where the ranks of one host meet. It runs in their agent, or in the first of them if there is none."""
 
 import contextlib
 import os
@@ -6,30 +6,38 @@ import selectors
 import socket
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from halay._config import RENDEZVOUS_VARIABLE, SECRET_VARIABLE
-from halay._control.messages import MAX_BYTES, Message, is_same_user, seal, unseal
+from halay._control.messages import MAX_BYTES, Message, is_same_user, new_secret, seal, unseal
+from halay._errors import list_ranks
 
 
 @dataclass
 class _Meeting:
     """The members of one process set, as they collect its shared memory."""
 
-    memory: int
     arrived: dict[int, socket.socket] = field(default_factory=dict)
     ready: set[int] = field(default_factory=set)
+
+    def present(self, size: int) -> set[int]:
+        return self.ready if len(self.arrived) == size else set(self.arrived)
 
 
 class Rendezvous:
     """Hands each process set its shared memory, and lets it start once every member holds it.
 
-    The socket listens from construction, so ranks may be started before `start()` makes the thread.
+    The socket listens from construction, so ranks may be started before `start()` makes the thread. In a job on
+    several hosts it also passes messages between its ranks and the `Hub`, through `send_up` and `deliver`.
     """
 
-    def __init__(self) -> None:
-        self._secret = os.urandom(32).hex()
-        name = f"halay-{os.urandom(12).hex()}"
+    def __init__(
+        self, secret: str | None = None, send_up: Callable[[int, Message], None] | None = None, name: str | None = None
+    ) -> None:
+        self._secret = secret or new_secret()
+        self._send_up = send_up
+        name = name or f"halay-{os.urandom(12).hex()}"
         self.environment = {RENDEZVOUS_VARIABLE: name, SECRET_VARIABLE: self._secret}
         # An abstract address leaves no file behind.
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -43,6 +51,7 @@ class Rendezvous:
         self._lock = threading.Lock()
         self._meetings: dict[tuple[int, ...], _Meeting] = {}
         self._seats: dict[socket.socket, tuple[tuple[int, ...], int]] = {}
+        self._at_hub: dict[int, socket.socket] = {}
         self._exits: dict[int, str] = {}
         self._losses: dict[int, int] = {}
 
@@ -56,6 +65,11 @@ class Rendezvous:
             for members in [members for members in self._meetings if rank in members]:
                 self._end(members, {"absent": rank, "how": how})
 
+    def deliver(self, rank: int, message: Message) -> None:
+        with self._lock:
+            if rank in self._at_hub:
+                self._send(self._at_hub[rank] if "missing" in message else self._at_hub.pop(rank), message)
+
     def rank_lost_by(self, rank: int) -> int | None:
         """The peer whose departure made a call on `rank` raise, if any: the cause behind its failure."""
         with self._lock:
@@ -65,8 +79,6 @@ class Rendezvous:
         if self._thread.is_alive():
             os.eventfd_write(self._stop, 1)
             self._thread.join()
-        for meeting in self._meetings.values():
-            os.close(meeting.memory)
         for key in list(self._selector.get_map().values()):
             if isinstance(key.fileobj, socket.socket):
                 key.fileobj.close()
@@ -103,12 +115,22 @@ class Rendezvous:
             if connection in self._seats:
                 members, rank = self._seats[connection]
                 self._end(members, {"absent": rank, "how": "died or gave up waiting"})
+            for rank in [rank for rank, waiter in self._at_hub.items() if waiter is connection]:
+                del self._at_hub[rank]
+                self._pass_up({"rank": rank, "left": True})
             self._selector.unregister(connection)
             connection.close()
 
     def _handle(self, connection: socket.socket, message: Message) -> None:
         if "meet" in message:
             self._seat(connection, tuple(message["meet"]), message["rank"])
+        elif "card" in message and message["rank"] in self._at_hub:
+            self._send(connection, {"taken": True})
+        elif "card" in message:
+            self._at_hub[message["rank"]] = connection
+            self._pass_up(message)
+        elif "who" in message and self._at_hub.get(message["rank"]) is connection:
+            self._pass_up(message)
         elif "lost" in message:
             self._losses.setdefault(message["rank"], message["lost"])
             self._send(connection, {"noted": True})
@@ -116,7 +138,7 @@ class Rendezvous:
             members, rank = self._seats[connection]
             meeting = self._meetings[members]
             if "ready" not in message:
-                self._send(connection, {"missing": sorted(set(members) - meeting.ready)})
+                self._send(connection, {"missing": list_ranks(sorted(set(members) - meeting.present(len(members))))})
                 return
             meeting.ready.add(rank)
             if len(meeting.ready) == len(members):
@@ -129,19 +151,31 @@ class Rendezvous:
             if gone in members:
                 self._send(connection, {"absent": gone, "how": how})
                 return
-        if members not in self._meetings:
-            self._meetings[members] = _Meeting(os.memfd_create("halay", os.MFD_CLOEXEC))
-        meeting = self._meetings[members]
+        meeting = self._meetings.setdefault(members, _Meeting())
         if rank in meeting.arrived:
             self._send(connection, {"taken": True})
             return
         meeting.arrived[rank] = connection
         self._seats[connection] = (members, rank)
-        socket.send_fds(connection, [seal({"memory": True}, self._secret)], [meeting.memory])
+        if len(meeting.arrived) == len(members):
+            self._hand_out_memory(list(meeting.arrived.values()))
+
+    def _hand_out_memory(self, connections: list[socket.socket]) -> None:
+        memory = os.memfd_create("halay", os.MFD_CLOEXEC)
+        for connection in connections:
+            with contextlib.suppress(OSError):
+                socket.send_fds(connection, [seal({"memory": True}, self._secret)], [memory])
+        # If this process is a member too, closing the descriptor any later would drop its sign of life.
+        os.close(memory)
+        for connection in connections:
+            self._send(connection, {"attach": True})
+
+    def _pass_up(self, message: Message) -> None:
+        if self._send_up is not None:
+            self._send_up(message["rank"], message)
 
     def _end(self, members: tuple[int, ...], outcome: Message) -> None:
         meeting = self._meetings.pop(members)
-        os.close(meeting.memory)
         for connection in meeting.arrived.values():
             del self._seats[connection]
             self._send(connection, outcome)

@@ -23,10 +23,11 @@ class Cause(enum.IntEnum):
     INTERRUPTED = 4
     FAILED = 5
     STALLED = 6
+    UNREACHABLE = 7
 
 
 class Transport(Protocol):
-    """Connects the members of one process set. One thread calls it at a time, but for the last three methods.
+    """Connects the members of one process set. One thread calls it at a time, but for the last four methods.
 
     Sizes are in bytes, and `layouts` come from `Signature`. All members get the same bits. In a reduction, a
     source of None adds the op's identity. A target of None drops the result.
@@ -69,6 +70,9 @@ class Transport(Protocol):
         """From `OnWait`: those that the current call waits for."""
 
     def wake(self) -> None: ...
+
+    def fault(self) -> tuple[int, int] | None:
+        """The `Cause` and the member behind it, once the transport has ended."""
 
     def abort(self, cause: Cause, /) -> None:
         """End every wait, on every member, now and later."""

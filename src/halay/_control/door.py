@@ -1,0 +1,147 @@
+"""TCP connections between the hosts of one job. Each side proves that it knows the job's secret.
+
+    door: a random challenge    caller: its hello, signed with that, and a challenge    door: a signed welcome
+
+A door has a name, which is signed too. So a call that reaches another door of the same job fails as well.
+"""
+
+import contextlib
+import os
+import queue
+import selectors
+import socket
+import threading
+import time
+from dataclasses import dataclass, field
+
+from halay._control.messages import BadMessageError, Message, StreamReader, frame, receive_exactly
+
+_CHALLENGE_BYTES = 16
+# Callers that have yet to prove themselves. Beyond this many, the one that has been silent longest is dropped.
+_MAX_UNPROVEN = 256
+_ATTEMPTS = 5
+ANSWER_SECONDS = 60.0
+
+
+@dataclass
+class _Visit:
+    challenge: str = field(default_factory=lambda: os.urandom(_CHALLENGE_BYTES).hex())
+    reader: StreamReader = field(default_factory=StreamReader)
+
+
+class Door(contextlib.AbstractContextManager["Door"]):
+    """Listens from construction, and answers from `open()`. A hello of `{}` is a probe, and is only answered."""
+
+    def __init__(self, ip: str = "", port: int = 0) -> None:
+        is_dual = not ip and socket.has_dualstack_ipv6()
+        family = socket.AF_INET6 if is_dual or ":" in ip else socket.AF_INET
+        self._listener = socket.create_server(
+            (ip, port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=is_dual
+        )
+        self._listener.setblocking(False)
+        self.port: int = self._listener.getsockname()[1]
+        self._stop = os.eventfd(0, os.EFD_CLOEXEC)
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(self._listener, selectors.EVENT_READ)
+        self._selector.register(self._stop, selectors.EVENT_READ)
+        self._unproven: dict[socket.socket, _Visit] = {}
+        self._admitted: queue.SimpleQueue[tuple[Message, socket.socket]] = queue.SimpleQueue()
+        self._thread: threading.Thread | None = None
+
+    def open(self, secret: str, name: str) -> None:
+        self._thread = threading.Thread(target=self._serve, args=(f"{secret}/{name}",), name="halay", daemon=True)
+        self._thread.start()
+
+    def take(self, seconds: float) -> tuple[Message, socket.socket] | None:
+        """The next caller's hello and its connection, which is then the taker's to close."""
+        try:
+            return self._admitted.get(timeout=seconds)
+        except queue.Empty:
+            return None
+
+    def __exit__(self, *exception: object) -> None:
+        if self._thread is not None:
+            os.eventfd_write(self._stop, 1)
+            self._thread.join()
+        while not self._admitted.empty():
+            self._admitted.get()[1].close()
+        for connection in (self._listener, *self._unproven):
+            connection.close()
+        self._selector.close()
+        os.close(self._stop)
+
+    def _serve(self, key: str) -> None:
+        while True:
+            for event, _ in self._selector.select():
+                if not isinstance(event.fileobj, socket.socket):
+                    return
+                if event.fileobj is self._listener:
+                    self._accept()
+                elif event.fileobj in self._unproven:
+                    self._hear(event.fileobj, key)
+
+    def _accept(self) -> None:
+        if len(self._unproven) >= _MAX_UNPROVEN:
+            self._release(next(iter(self._unproven))).close()
+        try:
+            connection, _ = self._listener.accept()
+        except OSError:  # The caller has gone, or there are no descriptors left.
+            if self._unproven:
+                self._release(next(iter(self._unproven))).close()
+            time.sleep(0.001)
+            return
+        connection.setblocking(False)
+        visit = self._unproven[connection] = _Visit()
+        self._selector.register(connection, selectors.EVENT_READ)
+        with contextlib.suppress(OSError):  # The hang-up is seen by the next read.
+            connection.send(bytes.fromhex(visit.challenge), socket.MSG_NOSIGNAL)
+
+    def _hear(self, connection: socket.socket, key: str) -> None:
+        visit = self._unproven[connection]
+        try:
+            message = visit.reader.read(connection, f"{key}/caller/{visit.challenge}")
+            if message is None:
+                return
+            hello = dict(message["hello"])
+            connection.send(frame({}, f"{key}/door/{message['challenge']}"), socket.MSG_NOSIGNAL)
+        except (OSError, ValueError, KeyError, TypeError):
+            hello = {}
+        self._release(connection)
+        if hello:
+            self._admitted.put((hello, connection))
+        else:
+            connection.close()
+
+    def _release(self, connection: socket.socket) -> socket.socket:
+        del self._unproven[connection]
+        self._selector.unregister(connection)
+        return connection
+
+
+def call(ip: str, port: int, secret: str, name: str, hello: Message, seconds: float = ANSWER_SECONDS) -> socket.socket:
+    """Connect to a door. Raises OSError if it is not there, or is not this job's door of that name."""
+    for attempts_left in reversed(range(_ATTEMPTS)):
+        connection = socket.create_connection((ip, port), seconds)
+        try:
+            introduce(connection, secret, name, hello)
+        except BaseException as error:
+            connection.close()
+            # A door that is crowded hangs up on some callers.
+            if not isinstance(error, ConnectionError) or not attempts_left:
+                raise
+        else:
+            break
+    return connection
+
+
+def introduce(connection: socket.socket, secret: str, name: str, hello: Message) -> None:
+    """The caller's side of the handshake, on a connection that has a time-out."""
+    key, challenge = f"{secret}/{name}", os.urandom(_CHALLENGE_BYTES).hex()
+    theirs = receive_exactly(connection, _CHALLENGE_BYTES).hex()
+    connection.sendall(frame({"hello": hello, "challenge": challenge}, f"{key}/caller/{theirs}"), socket.MSG_NOSIGNAL)
+    reader = StreamReader()
+    try:
+        while reader.read(connection, f"{key}/door/{challenge}") is None:
+            pass
+    except BadMessageError as error:
+        raise OSError("something else than this job answers there") from error

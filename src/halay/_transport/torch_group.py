@@ -1,0 +1,86 @@
+"""Collectives on one of torch's process groups, whichever library is behind it."""
+
+import contextlib
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+# Halay learns of a lost peer by itself, and a rank may rightly keep the others waiting for any time.
+NO_TIMEOUT = timedelta(days=365)
+_UNUSED_TAG = 0x4A1A
+
+
+class Group:
+    """Each call starts an operation on contiguous vectors and returns its `Work`. Sizes are in elements."""
+
+    def __init__(self, backend: Any) -> None:
+        self._backend = backend
+
+    def allreduce(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> dist.Work:
+        options = dist.AllreduceOptions()
+        options.reduceOp = op
+        return self._start("allreduce", [tensor], options)
+
+    def broadcast(self, tensor: Tensor, root: int) -> dist.Work:
+        options = dist.BroadcastOptions()
+        options.rootRank = root
+        return self._start("broadcast", [tensor], options)
+
+    def allgather(self, source: Tensor, target: Tensor) -> dist.Work:
+        """Every member gives the same number of elements."""
+        return self._start("allgather", [list(target.view(-1, len(source)))], [source])
+
+    def allgather_into(self, source: Tensor, target: Tensor) -> dist.Work:
+        """As `allgather`, which on NCCL would go through a buffer of its own."""
+        options = torch._C._distributed_c10d.AllgatherOptions()
+        return self._start(self._spelling("all_gather_single", "_allgather_base"), target, source, options)
+
+    def reducescatter(self, source: Tensor, target: Tensor, op: Any) -> dist.Work:
+        """Every member gets the same number of elements."""
+        options = dist.ReduceScatterOptions()
+        options.reduceOp = op
+        return self._start(self._spelling("reduce_scatter_single", "_reduce_scatter_base"), target, source, options)
+
+    def alltoall(self, source: Tensor, sent: Sequence[int], target: Tensor, received: Sequence[int]) -> dist.Work:
+        return self._start("alltoall_base", target, source, list(received), list(sent), dist.AllToAllOptions())
+
+    def shut_down(self) -> None:
+        """Once nothing is pending. Unlike `abort`, it lets what this member has sent reach the others."""
+        if hasattr(self._backend, "shutdown"):
+            self._backend.shutdown()
+        elif hasattr(self._backend, "abort"):
+            self._backend.abort()
+
+    def abort(self) -> None:
+        """End the operations that are pending here. The group is of no use afterwards."""
+        if not isinstance(self._backend, dist.ProcessGroupGloo):
+            self._backend.abort()
+            return
+        # Gloo's abort() does nothing, but a receive that times out closes its connections.
+        for peer in range(self._backend.size()):
+            if peer != self._backend.rank():
+                with contextlib.suppress(RuntimeError):
+                    landing = torch.empty(1, device="cpu")
+                    self._backend.recv([landing], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+
+    def _spelling(self, new: str, old: str) -> str:
+        return new if hasattr(self._backend, new) else old
+
+    def _start(self, operation: str, *arguments: object) -> dist.Work:
+        work: dist.Work = getattr(self._backend, operation)(*arguments)
+        return work
+
+
+def connect_gloo(store: dist.Store, member: int, size: int, address: str) -> Group:
+    """Blocks until every member has connected. `address` is this host's, as the others reach it."""
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    options._timeout = NO_TIMEOUT
+    # Connecting on first use would need the store later, so the user's wish for it is overruled where torch has it.
+    eagerly = {"lazy_init": False} if "lazy_init" in gloo.create_device.__doc__ else {}
+    options._devices = [gloo.create_device(hostname=address, **eagerly)]
+    return Group(gloo(store, member, size, options))
