@@ -99,8 +99,9 @@ class Connection:
         known = None
         advice = "Check that Python starts there."
         if way is Way.SSH:
-            known = explain_ssh_failure(name, errors) if status == _SSH_FAILED else None
-            advice = f"Check that `ssh {name} {sys.executable} -V` works."
+            login = f"{self.destination.user}@{name}" if self.destination.user else name
+            known = explain_ssh_failure(login, errors) if status == _SSH_FAILED else None
+            advice = f"Check that `ssh {login} {sys.executable} -V` works."
         elif way is Way.SRUN:
             known = explain_srun_failure(errors)
             advice = f"Check that `srun --overlap -N1 -n1 -w {name} {sys.executable} -V` works."

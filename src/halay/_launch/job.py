@@ -31,6 +31,7 @@ class Share(NamedTuple):
 
     resources: str = ""  # Generic ones, such as GPUs, as --gres takes them.
     component: int | None = None  # Its part of a heterogeneous job.
+    is_uneven: bool = False  # The job asked for GPUs in all or by the task, so its nodes may have different numbers.
 
 
 class Destination(NamedTuple):

@@ -6,6 +6,7 @@ would grow with the square of the nodes, and one stuck node would block the inpu
 
 import re
 import subprocess
+from collections import Counter
 from collections.abc import Mapping
 
 from halay._launch.job import Share
@@ -30,14 +31,27 @@ def srun_command(node: str, share: Share = Share()) -> list[str]:  # noqa: B008
         "--ntasks=1",
         "--overlap",  # The launcher may itself run in a step that holds every CPU.
         "--mem=0",  # All of the job's.
-        # Left to itself, a step repeats the job's request, which may be for each task or for all nodes together.
-        *([f"--gres={share.resources}"] if share.resources else []),
+        *_resource_flags(share),
         "--cpu-bind=none",
         "--mpi=none",
         "--export=ALL",
         "--job-name=halay",
         "--quiet",
     ]
+
+
+def _resource_flags(share: Share) -> list[str]:
+    """Left to itself, a step repeats the job's request, which may be for each task or for all nodes together.
+
+    Slurm refuses a --gres above what the job's poorest node has, and only some of its set-ups know --gpus.
+    """
+    entries = list(filter(None, share.resources.split(",")))
+    gpus = [entry for entry in entries if share.is_uneven and entry.startswith("gpu:")]
+    values = {
+        "--gpus": ",".join(entry.removeprefix("gpu:") for entry in gpus),
+        "--gres": ",".join(entry for entry in entries if entry not in gpus),
+    }
+    return [f"{flag}={value}" for flag, value in values.items() if value]
 
 
 def srun_environment(environment: Mapping[str, str]) -> dict[str, str]:
@@ -61,12 +75,23 @@ def parse_shares(description: str, job_id: str) -> dict[str, Share]:
         if not re.search(rf"\b(Het)?JobId={re.escape(job_id)}\s", record):
             continue
         offset = re.search(r"\bHetJobOffset=(\d+)", record)
+        requested = ",".join(re.findall(r"\bTresPer\w+=(\S+)", record))
+        is_uneven = bool(re.search(r"\bTresPer(Job|Task|Socket)=\S*gpu", record))
         for nodes, listed in re.findall(r"^ +Nodes=(\S+) CPU_IDs=.* GRES=(\S*)", record, re.MULTILINE):
-            # An entry is gpu:2(IDX:0,1), gpu:a100:2(IDX:0-1) or bandwidth(CNT:5).
-            entries = re.sub(r"\([^)]*\)", "", re.sub(r"\(CNT:(\w+)\)", r":\1", listed)).split(",")
-            resources = ",".join(entry for entry in entries if entry and not entry.endswith(":0"))
-            shares |= dict.fromkeys(expand_node_list(nodes), Share(resources, int(offset[1]) if offset else None))
+            share = Share(_as_request(listed, requested), int(offset[1]) if offset else None, is_uneven)
+            shares |= dict.fromkeys(expand_node_list(nodes), share)
     return shares
+
+
+def _as_request(listed: str, requested: str) -> str:
+    """From entries such as `gpu:a100:2(IDX:0,1)` and `bandwidth(CNT:5)`. A step may name a type only if its job did."""
+    counts: Counter[str] = Counter()
+    for entry in re.sub(r"\([^)]*\)", "", re.sub(r"\(CNT:(\d+)\)", r":\1", listed)).split(","):
+        kind, _, count = entry.rpartition(":")
+        if count.isdecimal() and int(count):
+            is_named = re.search(rf"\b{re.escape(kind)}([:=,]|$)", requested)
+            counts[kind if is_named else kind.partition(":")[0]] += int(count)
+    return ",".join(f"{kind}:{count}" for kind, count in counts.items())
 
 
 def explain_srun_failure(errors: str) -> tuple[str, str] | None:

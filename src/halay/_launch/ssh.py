@@ -19,7 +19,7 @@ _PROBLEMS = (
     (
         ("IDENTIFICATION HAS CHANGED",),
         "its host key has changed",
-        "If the host was reinstalled, remove the old key with `ssh-keygen -R {host}`.",
+        "If the host was reinstalled, remove the old key with `ssh-keygen -R {name}`.",
     ),
     (
         ("Host key verification failed",),
@@ -68,10 +68,10 @@ def batch_options(configured: Mapping[str, str]) -> list[str]:
 
 
 def explain_ssh_failure(host: str, errors: str) -> tuple[str, str] | None:
-    """The problem and its fix, if the client's error output shows a known one."""
+    """The problem and its fix, if the client's error output shows a known one. `host` may be USER@HOST."""
     for signs, problem, fix in _PROBLEMS:
         if any(sign in errors for sign in signs):
-            return problem, fix.format(host=host)
+            return problem, fix.format(host=host, name=host.rpartition("@")[2])
     return None
 
 
