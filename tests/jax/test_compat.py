@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax.extend.core import Effect, Primitive
 from jax.interpreters import mlir
@@ -50,6 +51,17 @@ def test_callbacks_run_in_order_wherever_the_effect_is_allowed():
     run(2.0)
     _compat.wait_for(effect)
     assert seen == [0, 1, 2, 3]
+
+
+def test_a_buffer_callback_gets_the_operands_and_results_but_not_the_tokens():
+    effect = Probe()
+
+    def double(stream, operands, results):
+        (operand,), (result,) = operands, results
+        np.asarray(result)[...] = 2 * np.asarray(operand)
+
+    call = primitive(effect, lambda ctx, x: _compat.emit_buffer_callback(ctx, effect, double, [x]))
+    assert jax.jit(lambda x: call(call(x)))(jnp.arange(3.0)).tolist() == [0, 4, 8]
 
 
 def test_a_spoilt_token_raises_once():

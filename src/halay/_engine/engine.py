@@ -16,11 +16,11 @@ from halay._config import Patience, read_device_backends
 from halay._engine.devices import Devices
 from halay._engine.execute import Agreed, Executor
 from halay._engine.faults import StallError, StallWatch, describe_fault
-from halay._engine.launch_order import Turn, launch_order
+from halay._engine.launch_order import Turns, launch_order
 from halay._engine.operation import Operation
 from halay._engine.rounds import Rounds
 from halay._engine.wheel import Claim, Wheel
-from halay._errors import HorovodInternalError, list_ranks
+from halay._errors import HorovodInternalError
 from halay._plan.members import Members, describe_call
 from halay._plan.posts import Announcement, Stance
 from halay._request import Addresses, Kind, Label, Payloads, Request, Signature, pack_counts, unpack_counts
@@ -60,6 +60,7 @@ class Engine:
         self._executor = Executor(self._transport, self._devices, members, me)
         self._rounds = Rounds(self._transport, self._executor, members, me)
         self._stalls = StallWatch(patience, members, me)
+        self._turns = Turns(self._transport, self._stalls, members.ranks)
         self._names_in_flight: dict[tuple[Kind, Label | None], Operation] = {}
         self._progress: list[threading.Thread] = []
         self._is_closed = False
@@ -87,8 +88,9 @@ class Engine:
     def join(self, device: int = -1) -> int:
         """Stand in for this member until all have joined. Returns the rank that came last."""
         self._devices.joined_on = device
-        with self._in_turn(Kind.JOIN, None):
-            pass  # What it launches for the others comes after its own calls.
+        self._refuse_reentry()
+        with self._aborting():  # What it launches for the others must come after its own calls.
+            launch_order.leave(self._turns.take(Kind.JOIN, None))
         payloads = self._run_in_rounds(None, Request(_JOIN, payload=pack_counts([time.time_ns()]))) or ()
         self.joins += 1
         return max(zip(map(unpack_counts, payloads), self.members.ranks, strict=True))[1]
@@ -108,7 +110,7 @@ class Engine:
         if request.handover is None:
             self._start(operation)
         else:
-            operation.turn = self._turn(request.signature.kind, label, functools.partial(self._start, operation))
+            operation.turn = self._turns.make(request.signature.kind, label, functools.partial(self._start, operation))
             with self._aborting():
                 launch_order.enter(operation.turn)
         return operation
@@ -132,7 +134,7 @@ class Engine:
             self._refuse_reentry()
             with self._aborting():
                 if (turn := operation.turn) is not None:
-                    self._await(turn)
+                    self._turns.wait_for(turn)
                 self._serve(lambda: operation.is_done)
         self.poll(operation)
         if operation.error is not None:
@@ -199,38 +201,19 @@ class Engine:
         return payloads
 
     def _run_on_device(self, label: Label | None, request: Request, yields: bool) -> Payloads | None:
+        self._refuse_reentry()
         with self._aborting():
             self._devices.hand_over(request)
-        with self._in_turn(request.signature.kind, label):
+            turn = self._turns.take(request.signature.kind, label)
+        try:
             payloads = self._try_directly(request.signature, label, self._agree_and_run, (request, label))
             if not payloads:
                 return self._run_in_rounds(label, request, yields)
+        finally:
+            launch_order.leave(turn)
         assert request.handover is not None
         request.handover.take_back()
         return payloads
-
-    def _turn(self, kind: Kind, label: Label | None, on_due: Callable[[], None] | None = None) -> Turn:
-        return Turn(self, f"{describe_call(kind, label)} of {list_ranks(list(self.members.ranks))}", on_due)
-
-    @contextlib.contextmanager
-    def _in_turn(self, kind: Kind, label: Label | None) -> Iterator[None]:
-        self._refuse_reentry()
-        turn = self._turn(kind, label)
-        try:
-            with self._aborting():
-                launch_order.enter(turn)
-                self._await(turn)
-            yield
-        finally:
-            launch_order.leave(turn)
-
-    def _await(self, turn: Turn) -> None:
-        began = time.monotonic()
-        while not turn.is_due.wait(_TICK_SECONDS):
-            if self._transport.fault() is not None:
-                launch_order.release(turn)  # It will fail, and launch nothing.
-            elif (ahead := launch_order.ahead_of(turn)) is not None:
-                self._stalls.check_turn(turn.call, time.monotonic() - began, ahead.call)
 
     def _run_in_rounds(self, label: Label | None, request: Request, yields: bool = False) -> Payloads | None:
         self._refuse_reentry()

@@ -6,8 +6,17 @@ can be agreed out of turn, and ranks that do differ wait on the host, where a wa
 """
 
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+
+from halay._engine.faults import StallWatch
+from halay._errors import list_ranks
+from halay._plan.members import describe_call
+from halay._request import Kind, Label
+from halay._transport.interface import Transport
+
+_TICK_SECONDS = 0.1
 
 
 @dataclass(eq=False)
@@ -66,3 +75,34 @@ class LaunchOrder:
 
 
 launch_order = LaunchOrder()
+
+
+class Turns:
+    """One process set's places in the launch order."""
+
+    def __init__(self, transport: Transport, stalls: StallWatch, ranks: Sequence[int]) -> None:
+        self._transport = transport
+        self._stalls = stalls
+        self._ranks = list_ranks(list(ranks))
+
+    def make(self, kind: Kind, label: Label | None, on_due: Callable[[], None] | None = None) -> Turn:
+        return Turn(self, f"{describe_call(kind, label)} of {self._ranks}", on_due)
+
+    def take(self, kind: Kind, label: Label | None) -> Turn:
+        """Block until a new turn is due. The caller must `leave` it."""
+        turn = self.make(kind, label)
+        try:
+            launch_order.enter(turn)
+            self.wait_for(turn)
+        except BaseException:
+            launch_order.leave(turn)
+            raise
+        return turn
+
+    def wait_for(self, turn: Turn) -> None:
+        began = time.monotonic()
+        while not turn.is_due.wait(_TICK_SECONDS):
+            if self._transport.fault() is not None:
+                launch_order.release(turn)  # It will fail, and launch nothing.
+            elif (ahead := launch_order.ahead_of(turn)) is not None:
+                self._stalls.check_turn(turn.call, time.monotonic() - began, ahead.call)

@@ -62,6 +62,11 @@ def is_compiling() -> bool:
     return not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context() is not None
 
 
+def is_placed_on_cpu() -> bool:
+    """Whether a `tf.device` block for the CPU surrounds the call of the function that is being traced."""
+    return "CPU" in context.context().device_name
+
+
 def call_stablehlo(text: str, inputs: Sequence[Any], dtypes: Sequence[Any], shapes: Sequence[Any]) -> list[Any]:
     from tensorflow.compiler.mlir.stablehlo import stablehlo
     from tensorflow.compiler.tf2xla.python import xla

@@ -10,7 +10,7 @@ from halay import _native
 from halay._graphs import xla
 from halay._graphs.instruction import Action, Instruction
 from halay._runtime.process_sets import engine_of
-from halay.tensorflow._compat import LIBRARY, call_stablehlo
+from halay.tensorflow._compat import LIBRARY, call_stablehlo, is_placed_on_cpu
 
 _ELEMENTS = {
     "bool": "i1",
@@ -36,6 +36,11 @@ def compile_collective(instruction: Instruction, inputs: list[Any], order: Any) 
                 f"Under jit_compile=True, {instruction.action} needs numbers with a known count of dimensions, not "
                 f"{tensor.dtype.name} of shape {tensor.shape}. Cast it, or use tf.ensure_shape."
             )
+    if tf.config.get_visible_devices("GPU") and not is_placed_on_cpu():
+        raise NotImplementedError(
+            f"On a GPU, {instruction.action} cannot be compiled with XLA. Move it out of the function that has "
+            "jit_compile=True, or call that function inside `with tf.device('/cpu:0')`."
+        )
     _register()
     operands = [*inputs, tf.ensure_shape(tf.raw_ops.ReadVariableOp(resource=order, dtype=tf.float32), [])]
     module = _Module(operands)

@@ -66,7 +66,7 @@ def identify(device: torch.device) -> str:
     return f"{socket.gethostname()} {os.environ.get('CUDA_VISIBLE_DEVICES', '')} {device}"
 
 
-def connect(name: str, device: torch.device, ranks: Sequence[int], me: int, address: str, store: dist.Store) -> Group:
+def connect(name: str, device: torch.device, ranks: Sequence[int], me: int, address: str, store: Any) -> Group:
     """Blocks until all members are connected, because the store serves only until then."""
     settle_on(device)
     if name == "gloo":
@@ -77,7 +77,7 @@ def connect(name: str, device: torch.device, ranks: Sequence[int], me: int, addr
     return group
 
 
-def _create_nccl(name: str, store: dist.Store, ranks: Sequence[int], me: int) -> Any:
+def _create_nccl(name: str, store: Any, ranks: Sequence[int], me: int) -> Any:
     nccl = dist.ProcessGroupNCCL
     # At a high priority, a bucket's kernel does not queue behind those of backward().
     options = nccl.Options(is_high_priority_stream=True)
@@ -87,7 +87,7 @@ def _create_nccl(name: str, store: dist.Store, ranks: Sequence[int], me: int) ->
     return nccl(store, me, len(ranks), options)
 
 
-def _create_registered(name: str, store: dist.Store, ranks: Sequence[int], me: int) -> Any:
+def _create_registered(name: str, store: Any, ranks: Sequence[int], me: int) -> Any:
     """One that was added with `torch.distributed.Backend.register_backend`."""
     plugin = dist.Backend._plugins.get(name.upper())
     if plugin is None:
@@ -96,6 +96,6 @@ def _create_registered(name: str, store: dist.Store, ranks: Sequence[int], me: i
         return plugin.creator_fn(store, me, len(ranks), NO_TIMEOUT)
     options = torch._C._distributed_c10d._DistributedBackendOptions()
     options.store, options.group_rank, options.group_size, options.timeout = store, me, len(ranks), NO_TIMEOUT
-    options.group_id = f"halay {list_ranks(list(ranks))}"  # type: ignore[assignment]
+    options.group_id = f"halay {list_ranks(list(ranks))}"
     options.global_ranks_in_group = list(ranks)
     return plugin.creator_fn(options, None)

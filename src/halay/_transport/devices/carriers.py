@@ -26,7 +26,7 @@ _BYTE = torch.int8
 
 class BackendCarrier:
     def __init__(self, group: WatchedGroup, device: torch.device, me: int, members: int) -> None:
-        self._run = group.run
+        self._group = group
         self._device = device
         self._me = me
         self._members = members
@@ -52,7 +52,7 @@ class BackendCarrier:
                 vector = packing.flatten(inputs[0], _BYTE, self._device)  # The root only reads.
             else:
                 vector = packing.pack(inputs, outputs, lengths, _BYTE, self._device)
-            self._run(Group.broadcast, vector, root)
+            self._group.run(Group.broadcast, vector, root)
             packing.unpack(vector, outputs, lengths)
 
     def reducescatter(self, layout: bytes, source: Tensors, target: Tensors, shares: Sequence[int]) -> None:
@@ -67,7 +67,7 @@ class BackendCarrier:
             mine = self._reduce(encoding, wire).split(parts)[self._me]
         else:
             mine = wire.new_empty(max(parts))
-            self._run(Group.reducescatter, packing.pad(wire, parts), mine, encoding.op)
+            self._group.run(Group.reducescatter, packing.pad(wire, parts), mine, encoding.op)
         if lengths[self._me]:
             packing.unpack(_as_integers(encoding.decode(mine[: parts[self._me]])), target, [lengths[self._me]])
 
@@ -78,10 +78,12 @@ class BackendCarrier:
         mine = packing.flatten(source, _BYTE, self._device)
         gathered = packing.pack([None], [target], [sum(shares)], _BYTE, self._device)
         if min(shares) == longest:
-            self._run(Group.allgather_into, mine, gathered)
+            self._group.run(Group.allgather_into, mine, gathered)
         else:
             table = mine.new_empty((self._members, longest))
-            self._run(Group.allgather_into, torch.cat([mine, mine.new_zeros(longest - len(mine))]), table.view(-1))
+            self._group.run(
+                Group.allgather_into, torch.cat([mine, mine.new_zeros(longest - len(mine))]), table.view(-1)
+            )
             torch.cat([row[:share] for row, share in zip(table, shares, strict=True)], out=gathered)
         packing.unpack(gathered, [target], [len(gathered)])
 
@@ -91,7 +93,9 @@ class BackendCarrier:
         if not longest:
             return
         arrived = packing.pack([None], [target], [sum(received)], _BYTE, self._device)
-        self._run(Group.alltoall, packing.flatten(source, _BYTE, self._device)[: sum(sent)], sent, arrived, received)
+        self._group.run(
+            Group.alltoall, packing.flatten(source, _BYTE, self._device)[: sum(sent)], sent, arrived, received
+        )
         packing.unpack(arrived, [target], [len(arrived)])
 
     def _encode(self, encoding: Encoding, sources: Tensors, targets: Tensors, lengths: Sequence[int]) -> Tensor:
@@ -108,9 +112,9 @@ class BackendCarrier:
     def _reduce(self, encoding: Encoding, wire: Tensor) -> Tensor:
         if isinstance(encoding, ComplexProduct):
             wires = wire.new_empty(self._members * len(wire))
-            self._run(Group.allgather_into, wire, wires)
+            self._group.run(Group.allgather_into, wire, wires)
             return encoding.combine(wires)
-        self._run(Group.allreduce, wire, encoding.op)
+        self._group.run(Group.allreduce, wire, encoding.op)
         return wire
 
 

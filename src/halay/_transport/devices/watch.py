@@ -31,7 +31,7 @@ class WatchedGroup:
         self,
         name: str,
         group: Group,
-        store: dist.Store,
+        store: Any,
         host: Transport,
         is_driven: Callable[[], bool],
         is_device_idle: Callable[[], bool],
@@ -79,7 +79,7 @@ class WatchedGroup:
         else:
             # The calls have returned, so no error can reach a script that reads their results before its next call.
             if not self._is_device_idle():
-                notice(f"a rank was lost, so {self._name} is aborted. Its unfinished collectives give invalid results.")
+                notice(f"a rank failed, so {self._name} is aborted. Its unfinished collectives give invalid results.")
             group.abort()
         _in_use.discard(self)
 
