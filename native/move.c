@@ -33,7 +33,7 @@ Outcome allgather(Channel *channel, View source, View target, const size_t *shar
         if (!channel_step(channel))
             return OUTCOME_FAULT;
         size_t start = 0;
-        for (int rank = 0; rank < channel->size; start += shares[rank++])
+        for (int rank = 0; target.base && rank < channel->size; start += shares[rank++])
             view_write(target, start + offset, window(shares[rank], offset, chunk), channel_slot(channel, rank)->data);
     }
     return OUTCOME_DONE;

@@ -4,6 +4,9 @@ Each rank calls init() before the test and shutdown() after it. The processes ar
 arguments must be picklable, as parameters and `tmp_path` are.
 
 With `environments={"name": {"VARIABLE": "value"}}` the test runs once in each, in a job that has those variables.
+
+With `@pytest.mark.transports` as well it runs on one host, on several with Gloo, and on several with MPI, or else on
+those that the mark names. `--transport gloo` runs every other test of ranks on that one too.
 """
 
 import inspect
@@ -18,17 +21,26 @@ settings.load_profile("seeded")
 
 pytest_plugins = ["tests.rig.fixtures"]
 
+_TRANSPORTS = ("memory", "gloo", "mpi")
 _pools = {}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--transport", choices=_TRANSPORTS, default="memory", help="for tests of ranks that name none")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "ranks(*sizes, seconds=120, environments={}): run on every rank of a real job")
+    config.addinivalue_line("markers", "transports(*names): run a test of ranks over each of these, or over all")
 
 
 def pytest_generate_tests(metafunc):
     if marker := metafunc.definition.get_closest_marker("ranks"):
         metafunc.fixturenames.append("_job_size")
         metafunc.parametrize("_job_size", marker.args, ids=[f"np{size}" for size in marker.args])
+        if transports := metafunc.definition.get_closest_marker("transports"):
+            metafunc.fixturenames.append("_job_transport")
+            metafunc.parametrize("_job_transport", transports.args or _TRANSPORTS)
         if environments := marker.kwargs.get("environments"):
             metafunc.fixturenames.append("_job_environment")
             values = [tuple(variables.items()) for variables in environments.values()]
@@ -36,12 +48,13 @@ def pytest_generate_tests(metafunc):
 
 
 def environment_of(item):
-    return item.callspec.params.get("_job_environment", ()) if hasattr(item, "callspec") else ()
+    chosen = item.callspec.params if hasattr(item, "callspec") else {}
+    return chosen.get("_job_environment", ()), chosen.get("_job_transport", item.config.getoption("transport"))
 
 
 def pytest_collection_modifyitems(items):
     """Tests that share an environment run together, so that each job starts once."""
-    items.sort(key=environment_of)
+    items.sort(key=lambda item: (environment_of(item)[0], _TRANSPORTS.index(environment_of(item)[1])))
 
 
 def pytest_pyfunc_call(pyfuncitem):
@@ -52,7 +65,7 @@ def pytest_pyfunc_call(pyfuncitem):
     for finished in [other for other in _pools if other[1] != key[1]]:
         _pools.pop(finished).close()
     if key not in _pools:
-        _pools[key] = Pool(*key)
+        _pools[key] = Pool(key[0], *key[1])
     arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.obj).parameters}
     failures = _pools[key].run(pyfuncitem.obj, arguments, marker.kwargs.get("seconds", 120))
     print(_pools[key].new_output(), end="")

@@ -15,18 +15,24 @@ import cloudpickle
 import pytest
 
 import halay.numpy as hvd
+from tests.requirements import require_programs
+from tests.rig.cluster import Cluster
 
 ROOT = Path(__file__).parent.parent
 
 
 class Pool:
-    def __init__(self, size, environment=()):
+    def __init__(self, size, environment=(), transport="memory"):
+        self._cluster = contextlib.ExitStack()
+        launch = [sys.executable, "-m", "halay", "run", "-np", str(size)]
+        if transport != "memory":
+            launch = _on_hosts(self._cluster, launch, size, transport)
         self._folder = tempfile.TemporaryDirectory(prefix="halay-pool-")
         address = f"{self._folder.name}/socket"
         self._log = Path(self._folder.name, "log")
         self._read_up_to = 0
         with connection.Listener(address, backlog=size) as listener, self._log.open("wb") as log:
-            command = [sys.executable, "-m", "halay", "run", "-np", str(size), sys.executable, "-m", __name__, address]
+            command = [*launch, sys.executable, "-m", __name__, address]
             env = os.environ | dict(environment)
             self._launcher = subprocess.Popen(
                 command, cwd=ROOT, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log
@@ -65,8 +71,20 @@ class Pool:
             link.close()
         if is_stuck:
             self._launcher.terminate()
-        self._launcher.wait(30)
+        with self._cluster:
+            self._launcher.wait(30)
         self._folder.cleanup()
+
+
+def _on_hosts(stack, launch, size, transport):
+    """Hosts of uneven size. Under MPI the ranks are dealt out in turn, so a host's are not neighbours."""
+    if transport == "mpi":
+        require_programs("mpirun.openmpi")
+        launch = [*launch, "--mpi", "--tcp", "--binding-args=-bind-to none -map-by node -mca mpi_yield_when_idle 1"]
+    slots = {2: (1, 1), 3: (2, 1)}.get(size, (size - size // 4 - 1, size // 4, 1))
+    cluster = stack.enter_context(Cluster(len(slots), plain=transport == "mpi"))
+    hosts = ",".join(f"{host}:{count}" for host, count in zip(cluster.hosts, slots, strict=True))
+    return [*cluster.prefix(), *launch, "-H", hosts]
 
 
 def serve(address):
@@ -74,7 +92,7 @@ def serve(address):
         {}, ["--noconftest", "-p", "no:hypothesispytest"]
     )  # Makes failed asserts show their values.
     with connection.Client(address) as link, contextlib.suppress(EOFError):
-        link.send(int(os.environ["HOROVOD_RANK"]))
+        link.send(int(os.environ.get("HOROVOD_RANK") or os.environ["OMPI_COMM_WORLD_RANK"]))
         while task := link.recv_bytes():
             failure = None
             try:

@@ -69,6 +69,7 @@ class Settings:
     placement: Placement
     rendezvous: str | None
     secret: str = field(repr=False)
+    secret_file: Path
     start: Patience
     stall: Patience
     kernels: str | None
@@ -95,6 +96,7 @@ def read_settings(environment: Mapping[str, str] = os.environ) -> Settings:
         placement=_read_placement(environment, launcher),
         rendezvous=environment.get(RENDEZVOUS_VARIABLE) or None,
         secret=environment.get(SECRET_VARIABLE, ""),
+        secret_file=Path(environment.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "halay", "secret"),
         start=Patience(stall.warn_after, _seconds(environment, "HOROVOD_START_TIMEOUT", start_seconds)),
         stall=stall,
         kernels=environment.get("HALAY_KERNELS") or None,
@@ -105,7 +107,7 @@ def read_settings(environment: Mapping[str, str] = os.environ) -> Settings:
         launcher_variables={
             name: value
             for name, value in environment.items()
-            if name.startswith(("SLURM_", "MASTER_", "TORCHELASTIC_", "PMI_", "PMIX_NAMESPACE", "OMPI_MCA_ess_base"))
+            if name.startswith(("SLURM_", "MASTER_", "TORCHELASTIC_", "PMI_", "PMIX_NAMESPACE", "OMPI_MCA_orte_pre"))
         },
     )
 

@@ -1,12 +1,17 @@
 """The part of Horovod's API that involves no tensor. Every binding re-exports all of it."""
 
+import importlib.util
 import operator
+import sys
 
 from halay._errors import HorovodInternalError, MismatchError
 from halay._request import ReduceOp
+from halay._runtime import current
 from halay._runtime.current import require_session
 from halay._runtime.lifecycle import init, is_initialized, shutdown
 from halay._runtime.process_sets import ProcessSet, add_process_set, engine_of, global_process_set, remove_process_set
+from halay._transport import mpi_library
+from halay._transport.installed import has_backend
 
 __all__ = [
     "Adasum", "Average", "HorovodInternalError", "Max", "Min", "MismatchError", "ProcessSet", "Product", "Sum",
@@ -56,7 +61,7 @@ def cross_size() -> int:
 
 def is_homogeneous() -> bool:
     """Whether every host runs the same number of ranks."""
-    return size() == local_size() * cross_size()
+    return require_session().is_homogeneous
 
 
 def barrier(process_set: ProcessSet = global_process_set) -> None:
@@ -83,10 +88,49 @@ def stop_timeline() -> None:
     raise NotImplementedError("The timeline is not supported yet. Remove the call to stop_timeline().")
 
 
+def mpi_built() -> bool:
+    """Whether mpi4py is installed."""
+    return mpi_library.is_installed()
+
+
+def mpi_enabled() -> bool:
+    """Whether this job runs on MPI."""
+    return current.session is not None and current.session.uses_mpi
+
+
+def mpi_threads_supported() -> bool:
+    """Whether this job runs on an MPI that the script may call too, from any thread."""
+    return mpi_enabled() and mpi_library.has_threads()
+
+
+def gloo_built() -> bool:
+    """Whether PyTorch is installed, whose Gloo carries data between hosts."""
+    return importlib.util.find_spec("torch") is not None
+
+
+def gloo_enabled() -> bool:
+    """Whether Gloo would carry this job's data between hosts."""
+    return gloo_built() and not mpi_enabled()
+
+
+def nccl_built() -> bool:
+    """Whether PyTorch is installed with NCCL."""
+    return has_backend("nccl")
+
+
+def cuda_built() -> bool:
+    """Whether tensors on NVIDIA's GPUs can go through NCCL."""
+    return nccl_built() and sys.modules["torch"].version.cuda is not None
+
+
+def rocm_built() -> bool:
+    """Whether tensors on AMD's GPUs can go through RCCL."""
+    return nccl_built() and sys.modules["torch"].version.hip is not None
+
+
 def _is_not_in_use() -> bool:
-    """False: collectives go through Halay's shared memory, and this library plays no part."""
+    """False: Halay has no use for this library."""
     return False
 
 
-ccl_built = cuda_built = ddl_built = gloo_built = mpi_built = nccl_built = rocm_built = _is_not_in_use
-gloo_enabled = mpi_enabled = mpi_threads_supported = _is_not_in_use
+ccl_built = ddl_built = _is_not_in_use

@@ -3,6 +3,8 @@
 import importlib
 import importlib.util
 
+from halay._transport import mpi_library
+from halay._transport.installed import has_backend
 from halay._version import VERSION
 
 # Each framework's label, and the modules that must exist: the framework and Halay's binding for it.
@@ -21,13 +23,16 @@ def describe_build() -> str:
         core, detail = True, f"{importlib.import_module('halay._native').kernels()} kernels"
     except ImportError as error:
         core, detail = False, f"the native core does not load; reinstall Halay: {error}"
+    libraries = {"MPI": core and mpi_library.is_installed(), "Gloo": core and has_backend("gloo")}
     sections = {
         "Frameworks": {
             label: core and all(map(importlib.util.find_spec, modules)) for label, modules in _FRAMEWORKS.items()
         },
-        "Controllers": {"MPI": False, "Gloo": False, "Halay": core},
+        "Controllers": {**libraries, "Halay": core},
         "Tensor Operations": {
-            **dict.fromkeys(("NCCL", "DDL", "CCL", "MPI", "Gloo"), False),
+            "NCCL": core and has_backend("nccl"),
+            **dict.fromkeys(("DDL", "CCL"), False),
+            **libraries,
             f"Shared memory ({detail})": core,
         },
     }

@@ -6,7 +6,7 @@ import socket
 import time
 from collections.abc import Iterator, Sequence
 
-from halay._config import Settings
+from halay._config import Launcher, Settings
 from halay._control.messages import MAX_BYTES, BadMessageError, Message, is_same_user, seal, unseal
 from halay._control.patience import TICK_SECONDS, StartWatch
 from halay._control.seating import Card, Seat
@@ -44,9 +44,22 @@ def meet_at_hub(settings: Settings, among: Sequence[int], card: Card) -> Seat:
         return Seat.from_json(call.wait_for("seat")[0]["seat"])
 
 
+def await_rendezvous(settings: Settings) -> None:
+    """Where a rank holds it: wait until that one has called init()."""
+    watch, began = StartWatch(settings, "init()"), time.monotonic()
+    while True:
+        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
+            connection.settimeout(TICK_SECONDS)
+            if not connection.connect_ex(f"\0{settings.rendezvous}"):
+                return
+        if watch.is_due():
+            watch.complain(f"the first rank on {settings.placement.hostname}")
+        time.sleep(min(0.002 + (time.monotonic() - began) / 10, TICK_SECONDS))
+
+
 def report_loss(settings: Settings, peer: int) -> None:
     """Tell the launcher that this rank fails because of `peer`, so that it blames the right one."""
-    if settings.rendezvous is None:
+    if settings.launcher is not Launcher.HALAY:
         return
     with contextlib.suppress(OSError, HorovodInternalError), _Call(settings, "a report") as call:
         call.send({"lost": peer, "rank": settings.placement.rank})
@@ -115,7 +128,13 @@ class _Call(contextlib.AbstractContextManager["_Call"]):
             )
 
     def _no_launcher(self) -> HorovodInternalError:
+        placement = self._settings.placement
+        if self._settings.launcher is not Launcher.HALAY:
+            return HorovodInternalError(
+                f"{self._purpose}: the first rank on {placement.hostname} died or gave up while rank "
+                f"{placement.rank} waited for it"
+            )
         return HorovodInternalError(
-            f"{self._purpose}: rank {self._settings.placement.rank} cannot reach its launcher. The launcher "
+            f"{self._purpose}: rank {placement.rank} cannot reach its launcher. The launcher "
             "has ended, or this process has another user, network namespace or HALAY_SECRET than it was given."
         )

@@ -23,11 +23,12 @@ class Endpoint(NamedTuple):
     hostname: str
     port: int
     addresses: Sequence[Address]
+    leader: int = 0
 
     @classmethod
     def from_json(cls, fields: Sequence[Any]) -> "Endpoint":
-        host, hostname, port, addresses = fields
-        return cls(host, hostname, port, [Address(*address) for address in addresses])
+        host, hostname, port, addresses, leader = fields
+        return cls(host, hostname, port, [Address(*address) for address in addresses], leader)
 
 
 # For each host that was probed and each of its addresses: "" if it answered, or else why not.

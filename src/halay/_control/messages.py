@@ -81,6 +81,14 @@ def _receive_some(connection: socket.socket, most: int) -> bytes:
 
 
 def is_same_user(connection: socket.socket) -> bool:
+    return _peer_credentials(connection)[1] == os.geteuid()
+
+
+def peer_process(connection: socket.socket) -> int:
+    """0 if it lies outside this process's namespace."""
+    return _peer_credentials(connection)[0]
+
+
+def _peer_credentials(connection: socket.socket) -> tuple[int, ...]:
     credentials = struct.Struct("iII")
-    _, uid, _ = credentials.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, credentials.size))
-    return bool(uid == os.geteuid())
+    return credentials.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, credentials.size))

@@ -49,7 +49,7 @@ def arrange(cards: Sequence[Message]) -> list[list[Any]]:
     hosts = list(ranks_by_host.values())
     leaders = [cards[ranks[0]] for ranks in hosts]
     candidates = rank_candidates([(card["network"], [Address(*a) for a in card["addresses"]]) for card in leaders])
-    doors = [Endpoint(host, card["hostname"], card["port"], candidates[host]) for host, card in enumerate(leaders)]
+    doors = [Endpoint(n, card["hostname"], card["port"], candidates[n], hosts[n][0]) for n, card in enumerate(leaders)]
 
     meeting = os.urandom(12).hex()
     cross_sizes = Counter(local_rank for ranks in hosts for local_rank in range(len(ranks)))

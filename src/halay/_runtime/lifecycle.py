@@ -1,36 +1,48 @@
 """init() and shutdown()."""
 
 import atexit
+import operator
 import threading
 from collections.abc import Iterable
 from typing import Any
 
 from halay import _native
-from halay._config import read_settings
+from halay._config import Placement, read_settings
 from halay._runtime import current
-from halay._runtime.process_sets import ProcessSet, check_ranks, forget, global_process_set, register
+from halay._runtime.meeting.mpi import is_communicator
+from halay._runtime.process_sets import (
+    ProcessSet,
+    check_ranks,
+    forget,
+    global_process_set,
+    parts_of,
+    register,
+    resolve_communicators,
+)
 from halay._runtime.session import Session
 from halay._transport.interface import Cause
 
 _changing = threading.RLock()
 
 
-def init(comm: Iterable[int] | None = None, process_sets: Iterable[ProcessSet] | str | None = None) -> None:
+def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = None) -> None:
     """Join the job, and wait until every rank has. Without a launcher, this process is a job of one rank.
 
+    `comm` makes a job of some of the launcher's processes: a list of their ranks, or an mpi4py communicator.
     `process_sets` are registered at once. More can be added at any time, so "dynamic" changes nothing.
     """
     with _changing:
         if current.session is not None:
-            if sets := _check_sets(process_sets, current.session.placement.size):
+            if sets := _list_sets(process_sets):
                 _register_all(current.require_member(), sets)
             return
         settings = read_settings()
-        size = settings.placement.size
-        _check_comm(comm, size)
-        sets = _check_sets(process_sets, size)
-        current.session = Session(settings)
-        global_process_set.ranks = list(range(size))
+        communicator = comm if is_communicator(comm) else None
+        among = _check_ranks(comm, settings.placement) if communicator is None else []
+        sets = _list_sets(process_sets)
+        current.session = Session(settings, among, communicator)
+        global_process_set.ranks = list(range(current.session.placement.size))
+        global_process_set.mpi_comm = communicator
         try:
             _register_all(current.session, sets)
         except BaseException:
@@ -58,34 +70,46 @@ def _end(cause: Cause) -> None:
 
 
 def _register_all(session: Session, sets: list[ProcessSet]) -> None:
-    session.agree("init()", f"process_sets {[process_set.ranks for process_set in sets]}")
-    for process_set in sets:
-        register(session, process_set, "init()")
-
-
-def _check_comm(comm: Iterable[int] | None, size: int) -> None:
-    if comm is not None and (not isinstance(comm, Iterable) or list(comm) not in ([], list(range(size)))):
-        raise NotImplementedError(
-            "init(comm=...) with an MPI communicator or with some of the ranks is not supported yet. "
-            "Call init() on every rank, and use a process set."
-        )
-
-
-def _check_sets(process_sets: Iterable[ProcessSet] | str | None, size: int) -> list[ProcessSet]:
-    if process_sets is None or (isinstance(process_sets, str) and process_sets.lower() == "dynamic"):
-        return []
-    sets: list[Any] = list(process_sets) if isinstance(process_sets, Iterable) else [process_sets]
+    resolve_communicators(session, sets, "init()")
+    size = session.placement.size
     seen = [list(range(size))]
     for index, process_set in enumerate(sets):
-        if not isinstance(process_set, ProcessSet):
-            raise ValueError(f'process_sets must be a list of ProcessSet objects or "dynamic", not {process_sets!r}.')
         check_ranks(process_set, size)
-        if process_set.ranks in seen:
+        if any(ranks in seen for ranks in parts_of(process_set)):
             raise ValueError(
                 f"process_sets entry number {index} is a duplicate of an earlier one or of the global set: "
                 f"{process_set}. Remove it."
             )
-        seen.append(process_set.ranks)
+        seen += parts_of(process_set)
+    session.agree("init()", f"process_sets {seen[1:]}")
+    for process_set in sets:
+        register(session, process_set, "init()")
+
+
+def _check_ranks(comm: Any, placement: Placement) -> list[int]:
+    """The ranks in `comm`, or none if it stands for the whole job."""
+    try:
+        ranks = [] if comm is None else list(map(operator.index, comm))
+    except TypeError:
+        raise ValueError(f"comm must be a list of ranks or an mpi4py communicator, not {comm!r}.") from None
+    if ranks in ([], list(range(placement.size))):
+        return []
+    if min(ranks) < 0 or max(ranks) >= placement.size or len(set(ranks)) < len(ranks):
+        raise ValueError(f"comm needs distinct ranks from 0 to {placement.size - 1}, not {ranks}.")
+    if placement.rank not in ranks:
+        raise ValueError(
+            f"Rank {placement.rank} called init(comm={ranks}), which leaves it out. Give each rank a list that it "
+            "is in, or call init() only on those that are listed."
+        )
+    return ranks
+
+
+def _list_sets(process_sets: Iterable[ProcessSet] | str | None) -> list[ProcessSet]:
+    if process_sets is None or (isinstance(process_sets, str) and process_sets.lower() == "dynamic"):
+        return []
+    sets: list[Any] = list(process_sets) if isinstance(process_sets, Iterable) else [process_sets]
+    if not all(isinstance(process_set, ProcessSet) for process_set in sets):
+        raise ValueError(f'process_sets must be a list of ProcessSet objects or "dynamic", not {process_sets!r}.')
     return sets
 
 

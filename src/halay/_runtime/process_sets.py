@@ -6,22 +6,25 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from halay._engine.engine import Engine
+from halay._request import pack_counts, unpack_counts
 from halay._runtime import current
+from halay._runtime.meeting.mpi import is_communicator, ranks_within
 from halay._runtime.session import GLOBAL_ID, Session
 
 
 class ProcessSet:
     """A set of ranks. Register it with `init(process_sets=[...])` or `add_process_set()` before use."""
 
-    def __init__(self, ranks_or_comm: Iterable[int]) -> None:
-        if type(ranks_or_comm).__module__.startswith("mpi4py"):
-            raise NotImplementedError("A ProcessSet from an MPI communicator is not supported yet. Pass its ranks.")
+    def __init__(self, ranks_or_comm: Any) -> None:
+        """From ranks of the job, or from an mpi4py communicator, whose ranks are known once it is registered."""
+        self.mpi_comm = ranks_or_comm if is_communicator(ranks_or_comm) else None
         try:
-            self.ranks = sorted(map(operator.index, ranks_or_comm))
+            self.ranks: list[int] = sorted(map(operator.index, ranks_or_comm if self.mpi_comm is None else ()))
         except TypeError:
             raise ValueError(f"A ProcessSet takes a list of ranks, not {ranks_or_comm!r}.") from None
         self.process_set_id: int | None = None
-        self.mpi_comm = None
+        # For a communicator that was split: the ranks of every part.
+        self._parts: list[list[int]] = []
 
     def size(self) -> int | None:
         """The number of ranks in the set, or None if it is not registered."""
@@ -64,9 +67,10 @@ def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
     session = current.require_member()
     if not isinstance(process_set, ProcessSet):
         process_set = ProcessSet(process_set)
-    session.agree("add_process_set()", f"ranks {process_set.ranks}")
+    resolve_communicators(session, [process_set], "add_process_set()")
+    session.agree("add_process_set()", _describe(process_set))
     check_ranks(process_set, session.placement.size)
-    if session.find(tuple(process_set.ranks)) is not None:
+    if any(session.find(tuple(ranks)) is not None for ranks in parts_of(process_set)):
         raise ValueError(f"Attempted to add a duplicate process set: {process_set}. Use the one that exists.")
     register(session, process_set, "add_process_set()")
     return process_set
@@ -78,9 +82,11 @@ def remove_process_set(process_set: ProcessSet) -> bool:
     set_id = process_set.process_set_id
     if set_id is None or set_id == GLOBAL_ID:
         return False
-    session.agree("remove_process_set()", f"ranks {process_set.ranks}")
-    session.remove(set_id)
-    forget([set_id])
+    session.agree("remove_process_set()", _describe(process_set))
+    set_ids = [known for known, ranks in session.ranks.items() if list(ranks) in parts_of(process_set)]
+    for known in set_ids:
+        session.remove(known)
+    forget(set_ids)
     return True
 
 
@@ -111,10 +117,34 @@ def check_ranks(process_set: ProcessSet, size: int) -> None:
         raise ValueError(f"A process set needs one or more distinct ranks from 0 to {size - 1}, not {ranks}.")
 
 
+def resolve_communicators(session: Session, sets: Sequence[ProcessSet], call: str) -> None:
+    """Find the ranks of the sets that were made from communicators.
+
+    After a split, ranks pass different communicators in one place. All of those are registered, and the object stands
+    for the one that holds this rank, or for the first if none does.
+    """
+    for process_set in sets:
+        if process_set.mpi_comm is None:
+            continue
+        if session.communicator is None:
+            raise ValueError("A ProcessSet from a communicator needs a job under MPI. Use --mpi, or pass its ranks.")
+        own = sorted(ranks_within(session.communicator, process_set.mpi_comm)) if process_set.mpi_comm else []
+        posts = session.agree(call, "a process set from a communicator", pack_counts(own))
+        parts = sorted(unpack_counts(post) for post in set(posts) if post)
+        process_set.ranks = own or list(parts[0] if parts else ())
+        process_set._parts = [list(part) for part in parts]
+
+
+def parts_of(process_set: ProcessSet) -> list[list[int]]:
+    """The sets that are registered for this object. They are the same on every rank."""
+    return process_set._parts or [process_set.ranks]
+
+
 def register(session: Session, process_set: ProcessSet, call: str) -> None:
-    ranks = tuple(process_set.ranks)
-    set_id = session.find(ranks)
-    process_set.process_set_id = session.add(ranks, call) if set_id is None else set_id
+    for ranks in map(tuple, parts_of(process_set)):
+        if session.find(ranks) is None:
+            session.add(ranks, call)
+    process_set.process_set_id = session.find(tuple(process_set.ranks))
     _registered.add(process_set)
 
 
@@ -123,6 +153,10 @@ def forget(set_ids: Sequence[int]) -> None:
         if process_set.process_set_id in set_ids:
             process_set.process_set_id = None
             _registered.discard(process_set)
+
+
+def _describe(process_set: ProcessSet) -> str:
+    return f"ranks {' and '.join(map(str, parts_of(process_set)))}"
 
 
 def _not_included(process_set: ProcessSet) -> ValueError:

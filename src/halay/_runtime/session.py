@@ -1,33 +1,55 @@
 """What exists between init() and shutdown()."""
 
+import contextlib
 import functools
 import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
-from halay._config import Settings, usable_cores
+from halay import _native
+from halay._config import Launcher, Settings, usable_cores
 from halay._control.client import meet, report_loss
+from halay._control.door import Door
 from halay._engine.engine import Engine
+from halay._engine.faults import describe_fault
+from halay._errors import HorovodInternalError
 from halay._plan.members import Members
-from halay._request import Kind, Request, Signature
+from halay._request import Kind, Payloads, Request, Signature
+from halay._runtime import hosts
+from halay._runtime.meeting.arrival import arrive
 from halay._transport import shared_memory
-from halay._transport.interface import Cause, OnWait, Transport
+from halay._transport.between.transport import BetweenHosts
+from halay._transport.interface import Cause, Fault, OnWait, Transport
 
 GLOBAL_ID = 0
 
 
 class Session:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, among: Sequence[int] = (), comm: Any = None) -> None:
+        """The job is the launcher's ranks `among`, or those of the communicator `comm`, or else all."""
         shared_memory.select_kernels(settings.kernels)
-        self.placement = settings.placement
-        self._settings = settings
-        self._is_crowded = self.placement.local_size > usable_cores()
         # Every process set by its id, and an engine for each that holds this rank.
         self.ranks: dict[int, tuple[int, ...]] = {}
         self.engines: dict[int, Engine] = {}
-        self.add(tuple(range(self.placement.size)), "init()")
+        self._hosts: hosts.JobHosts | None = None
+        with contextlib.ExitStack() as lasting, contextlib.ExitStack() as passing:
+            self._arrival = arrival = arrive(settings, among, comm, lasting, passing)
+            self.placement = arrival.placement
+            self.communicator = arrival.communicator
+            self.uses_mpi = settings.uses_mpi and arrival.communicator is not None
+            self._is_crowded = max(self.placement.local_size, settings.placement.local_size) > usable_cores()
+            everyone = tuple(range(self.placement.size))
+            self._start_engine(GLOBAL_ID, everyone, functools.partial(self._connect_job, everyone))
+            self.ranks[GLOBAL_ID] = everyone
+            self._cleanup = lasting.pop_all()
 
-    def agree(self, call: str, note: str) -> None:
-        """Raise on every rank unless all are making this call with the same note."""
-        self.engines[GLOBAL_ID].run(Request(Signature(Kind.AGREEMENT, note=note), call))
+    @property
+    def is_homogeneous(self) -> bool:
+        return self._hosts is None or len(set(map(len, self._hosts.ranks))) == 1
+
+    def agree(self, call: str, note: str, payload: bytes = b"") -> Payloads:
+        """Raise on every rank unless all are making this call with the same note. Returns their payloads."""
+        return self.engines[GLOBAL_ID].run(Request(Signature(Kind.AGREEMENT, note=note), call, payload=payload)) or ()
 
     def find(self, ranks: tuple[int, ...]) -> int | None:
         return next((set_id for set_id, known in self.ranks.items() if known == ranks), None)
@@ -35,16 +57,14 @@ class Session:
     def add(self, ranks: tuple[int, ...], call: str) -> int:
         """Every rank adds the same sets in the same order, and so gives them the same ids."""
         set_id = next(number for number in itertools.count(GLOBAL_ID) if number not in self.ranks)
-        if self.placement.rank in ranks:
-            me = ranks.index(self.placement.rank)
-            self.engines[set_id] = Engine(
-                Members(ranks, (self.placement.hostname,) * len(ranks)),
-                me,
-                functools.partial(self._connect, ranks, me, call),
-                self._settings.stall,
-                functools.partial(report_loss, self._settings),
-            )
+        groups = self._hosts.group(ranks) if self._hosts else []
+        if len(groups) > 1:
+            self._add_across_hosts(set_id, ranks, groups, call)
+        elif self.placement.rank in ranks:
+            self._start_engine(set_id, ranks, functools.partial(self._attach, ranks, call))
         self.ranks[set_id] = ranks
+        if self._arrival.settings.launcher is not Launcher.HALAY:
+            self.agree(call, "added the set")  # Until now, the ranks that hold a rendezvous had to stay.
         return set_id
 
     def remove(self, set_id: int, cause: Cause = Cause.SHUT_DOWN) -> None:
@@ -53,16 +73,96 @@ class Session:
             engine.close(cause)
 
     def close(self, cause: Cause) -> None:
-        for set_id in list(self.ranks):
-            self.remove(set_id, cause)
+        with self._cleanup:
+            for set_id in list(self.ranks):
+                self.remove(set_id, cause)
 
-    def _connect(self, ranks: tuple[int, ...], me: int, call: str, on_wait: OnWait) -> Transport:
-        transport = None
-        try:
-            with meet(self._settings, ranks, call) as memory:
-                transport = shared_memory.attach(memory, me, len(ranks), self._is_crowded, on_wait)
-        except BaseException:
-            if transport is not None:
-                transport.close()
-            raise
+    def _start_engine(self, set_id: int, ranks: tuple[int, ...], connect: Callable[[OnWait], Transport]) -> None:
+        # The engine needs the members' hosts, which are known only once the transport is up.
+        stall_checks: list[OnWait] = []
+        transport = connect(lambda waited: stall_checks[0](waited))
+
+        def hand_over(check: OnWait) -> Transport:
+            stall_checks.append(check)
+            return transport
+
+        if set_id == GLOBAL_ID:
+            self._job_fault = transport.fault
+        settings, job = self._arrival.settings, self._hosts
+        address = job.addresses[job.host_of[self.placement.rank]].ip if job else "127.0.0.1"
+        self.engines[set_id] = Engine(
+            self._members(ranks),
+            ranks.index(self.placement.rank),
+            hand_over,
+            settings.stall,
+            self._report_loss,
+            settings.device_backends,
+            address,
+        )
+
+    def _members(self, ranks: tuple[int, ...]) -> Members:
+        if self._hosts is None:
+            return Members(
+                ranks, (self.placement.hostname if self._arrival.seat is None else "in the job",) * len(ranks)
+            )
+        numbers = [self._hosts.host_of[rank] for rank in ranks]
+        return Members(ranks, tuple(self._hosts.names[host] for host in numbers), len(set(numbers)) > 1)
+
+    def _report_loss(self, rank: int) -> None:
+        report_loss(self._arrival.settings, self._arrival.known_as[rank])
+
+    def _connect_job(self, ranks: tuple[int, ...], on_wait: OnWait) -> Transport:
+        seat, door = self._arrival.seat, self._arrival.door
+        if seat is None or door is None:
+            return self._attach(ranks, "init()", on_wait)
+        with self._spanning(ranks, seat.host, seat.neighbours, "init()", on_wait) as transport:
+            self._hosts = hosts.connect_job(transport, self._arrival, seat, door)
         return transport
+
+    def _add_across_hosts(self, set_id: int, ranks: tuple[int, ...], groups: list[list[int]], call: str) -> None:
+        job, rank = self._hosts, self.placement.rank
+        assert job is not None
+        is_leader = any(ranks[members[0]] == rank for members in groups)
+        with Door(job.addresses[job.host_of[rank]].ip) if is_leader else contextlib.nullcontext() as door:
+            posts = self.agree(call, "opened the set", str(door.port).encode() if door else b"")
+            ports = {leader: int(port) for leader, port in enumerate(posts) if port}
+
+            def connect(on_wait: OnWait) -> Transport:
+                host = next(number for number, members in enumerate(groups) if ranks.index(rank) in members)
+                with self._spanning(ranks, host, groups[host], call, on_wait) as transport:
+                    hosts.connect_subset(transport, self._arrival, job, ranks, door, ports, self._job_fault)
+                return transport
+
+            if rank in ranks:
+                self._start_engine(set_id, ranks, connect)
+
+    @contextlib.contextmanager
+    def _spanning(
+        self, ranks: tuple[int, ...], host: int, members: Sequence[int], call: str, on_wait: OnWait
+    ) -> Iterator[BetweenHosts]:
+        me = ranks.index(self.placement.rank)
+        attach = functools.partial(self._attach, [ranks[member] for member in members], call)
+        transport = BetweenHosts(attach, host, members, me, on_wait)
+        try:
+            yield transport
+        except BaseException as error:
+            transport.abort(Cause.FAILED)
+            transport.close()
+            if not isinstance(error, Fault):
+                raise
+            cause, culprit = error.args
+            self._report_loss(ranks[culprit])
+            raise HorovodInternalError(describe_fault(call, Cause(cause), culprit, self._members(ranks), me)) from None
+
+    def _attach(self, ranks: Sequence[int], call: str, on_wait: OnWait) -> _native.Channel:
+        """The shared memory of these ranks, which are all on this host."""
+        channel, arrival = None, self._arrival
+        try:
+            with meet(arrival.settings, [arrival.known_as[rank] for rank in ranks], call) as memory:
+                me = ranks.index(self.placement.rank)
+                channel = shared_memory.attach(memory, me, len(ranks), self._is_crowded, on_wait)
+        except BaseException:
+            if channel is not None:
+                channel.close()
+            raise
+        return channel

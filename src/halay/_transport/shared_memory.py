@@ -1,7 +1,7 @@
 """The transport between the ranks of one host."""
 
 from halay import _native
-from halay._transport.interface import OnWait, Transport
+from halay._transport.interface import OnWait
 
 
 def select_kernels(level: str | None) -> None:
@@ -12,7 +12,7 @@ def select_kernels(level: str | None) -> None:
         )
 
 
-def attach(memory: int, member: int, size: int, crowded: bool, on_wait: OnWait) -> Transport:
+def attach(memory: int, member: int, size: int, crowded: bool, on_wait: OnWait) -> _native.Channel:
     """Take over the descriptor `memory`. `crowded` says that ranks outnumber cores."""
     try:
         return _native.Channel(memory, member, size, crowded, on_wait)

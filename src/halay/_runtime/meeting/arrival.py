@@ -1,0 +1,138 @@
+"""From a process that a launcher started to a rank that knows its place."""
+
+import contextlib
+import dataclasses
+import hashlib
+import os
+import socket
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from halay._config import Launcher, Placement, Settings
+from halay._control import client
+from halay._control.addresses import network_identity, own_addresses
+from halay._control.door import Door
+from halay._control.messages import peer_process
+from halay._control.seating import Card, Seat
+from halay._control.server import Rendezvous
+from halay._runtime.meeting import mpi
+from halay._transport import mpi_library
+
+# How often each group of ranks has called init(). It keeps the names of their meetings apart.
+_meetings: Counter[tuple[int, ...]] = Counter()
+
+
+@dataclasses.dataclass
+class Arrival:
+    # With the rendezvous of this host, and with this rank as that knows it.
+    settings: Settings
+    placement: Placement
+    # The number by which the rendezvous knows each rank. They differ if init() was given some of our launcher's ranks.
+    known_as: Sequence[int]
+    communicator: Any = None
+    # Only for a job on several hosts.
+    seat: Seat | None = None
+    door: Door | None = None
+
+
+def arrive(
+    settings: Settings, among: Sequence[int], comm: Any, lasting: contextlib.ExitStack, passing: contextlib.ExitStack
+) -> Arrival:
+    """`among` or `comm` may name the job's ranks. `lasting` ends with the session, and `passing` with init()."""
+    given = settings.placement
+    communicator = mpi.open_communicator(settings, comm, among)
+    if communicator is not None:
+        lasting.callback(_free, communicator)
+    members = range(comm.Get_size()) if comm is not None else among or range(given.size)
+    is_ours = settings.launcher is Launcher.HALAY
+    _meetings[tuple(among)] += 1
+    name = f"{_job_key(settings)}/{list(among)}/{_meetings[tuple(among)]}"
+
+    seat = door = None
+    is_one_host = given.local_size == given.size and settings.launcher is not Launcher.NONE
+    if len(members) == 1 or (is_one_host and comm is None and (is_ours or _job_key(settings))):
+        rank = members.index(given.rank) if len(members) > 1 else 0
+        placement = Placement(rank, len(members), rank, len(members), 0, 1, given.hostname)
+    else:
+        door = None if is_one_host else passing.enter_context(Door())
+        settings, seat = _take_seat(settings, among, communicator, door, name)
+        placement, name = seat.placement, seat.meeting
+    if not is_ours:
+        members = range(placement.size)
+        settings = _host_rendezvous(settings, placement, name, seat.host if seat else 0, lasting)
+    if seat is None or seat.host_count == 1:
+        return Arrival(settings, placement, members, communicator)
+    return Arrival(settings, placement, members, communicator, seat, door)
+
+
+def _take_seat(
+    settings: Settings, among: Sequence[int], communicator: Any, door: Door | None, name: str
+) -> tuple[Settings, Seat]:
+    network = network_identity()
+    host = settings.rendezvous or f"{network}/{settings.placement.hostname}"
+    addresses = own_addresses(settings.interfaces) if door else []
+    card = Card(host, settings.placement.hostname, network, door.port if door else 0, addresses)
+    if settings.launcher is Launcher.HALAY:
+        return settings, client.meet_at_hub(settings, among, card)
+    if communicator is not None:
+        return settings, mpi.take_seat(communicator, card)
+    if settings.launcher is Launcher.TORCHRUN:
+        from halay._runtime.meeting import torchrun
+
+        return settings, torchrun.take_seat(settings, among or range(settings.placement.size), card)
+    from halay._runtime.meeting import srun
+
+    settings = dataclasses.replace(settings, secret=settings.secret or srun.read_secret(settings.secret_file))
+    return settings, srun.take_seat(settings, among, card, name)
+
+
+def _host_rendezvous(
+    settings: Settings, placement: Placement, meeting: str, host: int, lasting: contextlib.ExitStack
+) -> Settings:
+    """With no agent, the first rank of each host holds the rendezvous."""
+    secret = _digest(f"secret/{settings.secret}/{meeting}")
+    name = f"halay-{_digest(f'name/{os.geteuid()}/{meeting}/{host}')[:24]}"
+    settings = dataclasses.replace(settings, placement=placement, secret=secret, rendezvous=None)
+    if placement.local_size == 1:
+        return settings
+    settings = dataclasses.replace(settings, rendezvous=name)
+    if placement.local_rank == 0:
+        lasting.enter_context(contextlib.closing(rendezvous := Rendezvous(secret, name=name)))
+        rendezvous.start()
+    else:
+        client.await_rendezvous(settings)
+    return settings
+
+
+def _job_key(settings: Settings) -> str:
+    """What the ranks of this job have in common with no other job on this host. Empty if there is nothing."""
+
+    def joined(*names: str) -> str:
+        return "/".join(filter(None, map(settings.launcher_variables.get, names)))
+
+    if settings.launcher is Launcher.SRUN:
+        return joined("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID")
+    if settings.launcher is Launcher.TORCHRUN:
+        return joined("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT")
+    if settings.launcher not in (Launcher.OPEN_MPI, Launcher.MPICH):
+        return ""
+    if random_key := joined("OMPI_MCA_orte_precondition_transports"):
+        return random_key
+    # The rest stem from the launcher's process id.
+    with contextlib.suppress(OSError, ValueError):
+        key = joined("PMIX_NAMESPACE", "PMI_PORT")
+        if not key:
+            with socket.socket(fileno=os.dup(int(joined("PMI_FD")))) as to_launcher:
+                key = str(peer_process(to_launcher) or "")
+        return key and f"{key}/{os.stat('/proc/self/ns/pid').st_ino}"
+    return ""
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()
+
+
+def _free(communicator: Any) -> None:
+    if not mpi_library.load().Is_finalized():
+        communicator.Free()

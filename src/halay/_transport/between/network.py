@@ -1,0 +1,32 @@
+"""What the hosts' leaders need from the library that moves their data."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeAlias
+
+from numpy.typing import NDArray
+
+Buffer: TypeAlias = NDArray[Any]
+# Waits for an operation for at most the given seconds, and says whether it is done. Raises NetworkError.
+Pending: TypeAlias = Callable[[float], bool]
+
+
+class NetworkError(RuntimeError):
+    """An operation failed, most likely because a host is gone."""
+
+
+class Network(Protocol):
+    """Each call starts an operation on vectors of bytes. All leaders start the same ones in the same order."""
+
+    def sum(self, values: Buffer) -> Pending:
+        """In place, of float32 or float64. All leaders get the same bits."""
+
+    def broadcast(self, data: Buffer, root: int) -> Pending:
+        """Of at most a GiB."""
+
+    def allgather(self, source: Buffer, target: Buffer) -> Pending:
+        """Of equal parts, and at most a GiB in all."""
+
+    def alltoall(self, source: Buffer, sent: Sequence[int], target: Buffer, received: Sequence[int]) -> Pending: ...
+
+    def close(self) -> None:
+        """Operations may still be pending."""
