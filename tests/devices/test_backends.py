@@ -16,7 +16,7 @@ from halay._transport.devices.backends import Offer, find_obstacle
 from halay._transport.torch_group import connect_gloo
 from halay.torch import _tensors
 from tests.devices.path import launches, needs_gpu, on_device_path, own_device, restarted
-from tests.torch import test_tensors
+from tests.torch import test_broadcast_state, test_tensors
 from tests.torch.training import assert_same, assert_values
 
 NCCL_DTYPES = {
@@ -100,6 +100,7 @@ def test_host_memory_serves_where_the_back_end_cannot_and_that_is_said_once(reas
     ):
         test_tensors.test_every_dtype_and_op()
         test_tensors.test_elements_pair_by_index_whatever_one_rank_s_layout("gaps")
+        test_broadcast_state.test_broadcast_parameters("state_dict")
         test_tensors.test_a_joined_rank_counts_as_zero()
         hvd.shutdown()
         hvd.init()

@@ -169,6 +169,7 @@ HOST_TESTS = [
     (test_autograd.test_first_and_second_derivatives,),
     (test_autograd.test_compression_rounds_the_value_and_the_gradient, "fp16", torch.float16),
     (test_autograd.test_a_gradient_that_torch_knows_to_be_zero,),
+    (test_broadcast_state.test_broadcast_parameters, "state_dict"),
     (test_broadcast_state.test_sparse_state_and_a_tensor_as_learning_rate,),
     (test_sync_batch_norm.test_equal_unequal_and_empty_batches,),
     (test_sync_batch_norm.test_a_joined_rank_adds_no_rows,),

@@ -155,7 +155,7 @@ def _stage(sources: Tensors, targets: Tensors, move: Callable[[list[int | None],
     move(*([None if copy is None else copy.data_ptr() for copy in copies] for copies in (inputs, outputs)))
     for target, result in zip(targets, outputs, strict=True):
         if target is not None and result is not None:
-            target.copy_(result)
+            packing.assign(target, result)
 
 
 def _room_for(tensor: Tensor) -> Tensor:

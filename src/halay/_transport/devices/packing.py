@@ -67,7 +67,13 @@ def unpack(vector: Tensor, targets: Sequence[Tensor | None], lengths: Sequence[i
     for target, part in zip(targets, vector.split(list(lengths)), strict=True):
         if target is not None and target.numel():
             # A copy, because the part may not be aligned for the target's dtype.
-            target.copy_(part.clone().view(target.dtype).view(target.shape))
+            assign(target, part.clone().view(target.dtype).view(target.shape))
+
+
+def assign(target: Tensor, values: Tensor) -> None:
+    """As `copy_`, which refuses an expanded tensor. A module may have one as a buffer."""
+    once = tuple(slice(-1, None) if stride == 0 else slice(None) for stride in target.stride())
+    target[once].copy_(values[once])
 
 
 def pad(vector: Tensor, lengths: Sequence[int]) -> Tensor:
