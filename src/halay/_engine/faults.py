@@ -15,6 +15,7 @@ _WHAT_HAPPENED = {
     Cause.INTERRUPTED: "was interrupted inside a collective",
     Cause.FAILED: "failed inside a collective",
     Cause.STALLED: "reached the stall time limit",
+    Cause.UNREACHABLE: "could no longer be reached over the network",
 }
 
 
