@@ -19,6 +19,9 @@ from tests.devices.path import launches, needs_gpu, on_device_path, own_device, 
 from tests.torch import test_broadcast_state, test_tensors
 from tests.torch.training import assert_same, assert_values
 
+# The stand-in connects over loopback.
+on_one_host = pytest.mark.transports("memory")
+
 NCCL_DTYPES = {
     *(torch.int8, torch.uint8, torch.int32, torch.int64),
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
@@ -68,6 +71,7 @@ def test_the_obstacles():
 
 
 @on_device_path(2)
+@on_one_host
 def test_nccl_is_given_only_what_it_takes():
     with with_nccl() as notices, launches() as names:
         test_tensors.test_every_dtype_and_op()
@@ -78,6 +82,7 @@ def test_nccl_is_given_only_what_it_takes():
 
 @on_device_path(2)
 @pytest.mark.parametrize("is_extended", [False, True])
+@on_one_host
 def test_a_registered_back_end_carries_the_tensors(is_extended):
     def from_options(options, _):
         return LikeNccl(options.store, options.group_rank, options.group_size)
@@ -137,6 +142,7 @@ def test_one_call_may_hold_tensors_of_the_host_and_of_a_device():
 
 
 @on_device_path(2)
+@on_one_host
 def test_a_back_end_that_cannot_connect_ends_the_call_on_every_rank():
     class Failing(LikeNccl):
         def __init__(self, store, rank, *rest):

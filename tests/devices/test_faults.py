@@ -6,6 +6,7 @@ import threading
 from unittest import mock
 
 import psutil
+import pytest
 import torch
 
 import halay.torch as hvd
@@ -59,6 +60,7 @@ def test_a_host_that_waits_for_its_device_gets_free_when_a_peer_dies():
 
 
 @on_device_path(2)
+@pytest.mark.transports("memory")
 def test_a_peer_that_leaves_lets_the_launched_work_finish():
     hvd.allreduce(torch.ones(1))
     hvd.shutdown()

@@ -39,6 +39,11 @@ def test_control_flow_layouts_and_training():
 
 
 @on_device_path(2)
+def test_an_interrupt_passes_through_a_compiled_call(tmp_path):
+    test_faults.test_an_interrupt_passes_through_a_compiled_call(tmp_path)
+
+
+@on_device_path(2)
 def test_an_eager_call_may_be_ragged():
     assert hvd.allgather(jnp.full((hvd.rank() * 2, 1), 7)).tolist() == [[7], [7]]
     rows, counts = hvd.alltoall(jnp.arange(3) + 10 * hvd.rank(), [1, 2])

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import TypeVar
 
-import torch.distributed as dist
+from torch.distributed import Store  # type: ignore[attr-defined]
 
 from halay._errors import HorovodInternalError
 
@@ -20,8 +20,8 @@ _LONGEST_PAUSE_SECONDS = 0.05
 
 
 def build_with_store(
-    build: Callable[[dist.Store], _Built], exchange: Callable[[bytes], Sequence[bytes]]
-) -> tuple[_Built, dist.Store]:
+    build: Callable[[Store], _Built], exchange: Callable[[bytes], Sequence[bytes]]
+) -> tuple[_Built, Store]:
     """Call `build` on every member. Keep the store for as long as the back end, which may still look into it.
 
     `build` runs in a thread of its own, since a back end that waits for a dead peer cannot be interrupted.
@@ -59,7 +59,7 @@ def build_with_store(
         store.stop_sharing()
 
 
-class _SharedStore(dist.Store):
+class _SharedStore(Store):
     """A change takes effect when it comes back from a round, so all members see the same order."""
 
     def __init__(self) -> None:

@@ -57,7 +57,8 @@ class Group:
 
     def abort(self) -> None:
         """End the operations that are pending here. The group is of no use afterwards."""
-        if not isinstance(self._backend, dist.ProcessGroupGloo):
+        gloo: Any = getattr(dist, "ProcessGroupGloo", ())
+        if not isinstance(self._backend, gloo):
             self._backend.abort()
             return
         # Gloo's abort() does nothing, but a receive that times out closes its connections.
@@ -75,7 +76,7 @@ class Group:
         return work
 
 
-def connect_gloo(store: dist.Store, member: int, size: int, address: str) -> Group:
+def connect_gloo(store: Any, member: int, size: int, address: str) -> Group:
     """Blocks until every member has connected. `address` is this host's, as the others reach it."""
     gloo: Any = dist.ProcessGroupGloo
     options = gloo._Options()

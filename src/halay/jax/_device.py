@@ -47,7 +47,8 @@ def run_compiled(instruction: Instruction, stream: int | None, operands: Sequenc
     loan = Loan(dict(enumerate(operands[:count])), dict(enumerate(results[:count])))
     host = ArrayFrame(instruction, [_PLACE_HOLDER] * len(operands), has_fixed_shapes=True)  # No splits are given.
     with loan.on_stream(stream):
-        execute.carry_out(instruction, LentFrame(host, loan))
+        if failure := execute.run(instruction, LentFrame(host, loan)):
+            raise RuntimeError(failure[1])
         for result, counts in zip(results[count:], host.results[count:], strict=True):
             fill(result, counts)
 

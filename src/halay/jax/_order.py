@@ -57,7 +57,8 @@ def synchronized() -> Iterator[None]:
 
 
 def _raise_as_ours(error: Exception) -> NoReturn:
-    if str(error).startswith("CANCELLED"):
+    # A callback's failure is always INTERNAL.
+    if str(error).startswith(("CANCELLED", "INTERNAL")):
         raise_interruption()
     found = _OUR_ERROR.search(str(error))
     if found is None:
