@@ -60,6 +60,8 @@ _PLACES = {
     Launcher.MPICH: ("PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"),
     Launcher.SRUN: ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", ""),
 }
+# Where launchers that Halay cannot ask for more give the rank: PMIx, mpiexec -pmi-port, MVAPICH, and Cray's two.
+_FOREIGN_RANKS = ("PMIX_RANK", "PMI_ID", "PMI_RANK", "MV2_COMM_WORLD_RANK", "PALS_RANKID", "ALPS_APP_PE")
 
 
 @dataclass(frozen=True)
@@ -82,8 +84,11 @@ class Settings:
     launcher_variables: Mapping[str, str] = field(repr=False)
 
 
-def read_settings(environment: Mapping[str, str] = os.environ) -> Settings:
-    launcher = _find_launcher(environment)
+def read_settings(environment: Mapping[str, str] = os.environ, *, has_communicator: bool = False) -> Settings:
+    """`has_communicator` says that the script has brought its own MPI, which knows the job whatever started it."""
+    launcher = find_launcher(environment)
+    if launcher is Launcher.NONE and not has_communicator:
+        _refuse_unknown_launcher(environment)
     start_seconds = math.inf if launcher is Launcher.HALAY else _UNSUPERVISED_START_SECONDS
     stall = Patience(math.inf)
     if environment.get("HOROVOD_STALL_CHECK_DISABLE", "").lower() in ("", "0", "false"):
@@ -101,7 +106,7 @@ def read_settings(environment: Mapping[str, str] = os.environ) -> Settings:
         stall=stall,
         kernels=environment.get("HALAY_KERNELS") or None,
         interfaces=_items(environment.get("HOROVOD_GLOO_IFACE", "")),
-        uses_mpi=_uses_mpi(environment, launcher),
+        uses_mpi=_uses_mpi(environment, launcher, has_communicator),
         unreachable_seconds=_seconds(environment, "HOROVOD_GLOO_TIMEOUT_SECONDS", _UNREACHABLE_SECONDS),
         device_backends=read_device_backends(environment),
         launcher_variables={
@@ -137,7 +142,7 @@ def _read(path: Path) -> str:
         return ""
 
 
-def _find_launcher(environment: Mapping[str, str]) -> Launcher:
+def find_launcher(environment: Mapping[str, str] = os.environ) -> Launcher:
     """The innermost one: torchrun and mpirun often run inside a Slurm step, and the ranks inherit its variables."""
     step = environment.get("SLURM_STEP_ID", "")
     is_step = step.isdecimal() and int(step) < _FIRST_SPECIAL_STEP
@@ -149,17 +154,32 @@ def _find_launcher(environment: Mapping[str, str]) -> Launcher:
         return Launcher.OPEN_MPI
     if "PMI_RANK" in environment and "PMI_SIZE" in environment and ("MPI_LOCALNRANKS" in environment or not is_step):
         return Launcher.MPICH
-    if environment.keys() >= {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"}:
+    tasks = environment.get("SLURM_STEP_NUM_TASKS") if is_step else None
+    # A batch script or an image may export these for PyTorch, and then every task inherits the same RANK.
+    is_inherited = tasks is not None and environment.get("WORLD_SIZE") in ("1", tasks)
+    if environment.keys() >= {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} and not is_inherited:
         return Launcher.TORCHRUN
-    if is_step and "SLURM_STEP_NUM_TASKS" in environment:
-        return Launcher.SRUN
+    return Launcher.SRUN if tasks else Launcher.NONE
+
+
+def _refuse_unknown_launcher(environment: Mapping[str, str]) -> None:
+    """Going on would train N separate models, each of which believes that it is the whole job."""
     if "HOROVOD_RANK" in environment and environment.get("HOROVOD_SIZE", "1") != "1":
-        # Going on would train N separate models, each of which believes that it is the whole job.
         raise ValueError(
             f"HOROVOD_SIZE is {environment['HOROVOD_SIZE']}, but this process was not started by Halay's horovodrun. "
             "If the old Horovod's launcher started it, uninstall that. Otherwise unset HOROVOD_RANK and HOROVOD_SIZE."
         )
-    return Launcher.NONE
+    if "RANK" in environment and environment.get("WORLD_SIZE", "1") != "1":
+        raise ValueError(
+            f"WORLD_SIZE is {environment['WORLD_SIZE']}, but the ranks cannot meet without MASTER_ADDR and "
+            "MASTER_PORT. Set both, or unset RANK and WORLD_SIZE to run alone."
+        )
+    for name in _FOREIGN_RANKS:
+        if environment.get(name, "0") != "0":
+            raise ValueError(
+                f"{name} is {environment[name]}, so this process is one of several, from a launcher that Halay does "
+                f"not know. Call init(comm=MPI.COMM_WORLD) with mpi4py, or unset {name} to run alone."
+            )
 
 
 def _read_placement(environment: Mapping[str, str], launcher: Launcher) -> Placement:
@@ -185,12 +205,13 @@ def _read_placement(environment: Mapping[str, str], launcher: Launcher) -> Place
     return Placement(rank, size, local_size=number(local_size_name) if local_size_name in environment else 0)
 
 
-def _uses_mpi(environment: Mapping[str, str], launcher: Launcher) -> bool:
+def _uses_mpi(environment: Mapping[str, str], launcher: Launcher, has_communicator: bool) -> bool:
+    is_usual = has_communicator or launcher in (Launcher.OPEN_MPI, Launcher.MPICH)
     for name in ("HOROVOD_CPU_OPERATIONS", "HOROVOD_CONTROLLER"):
         choice = environment.get(name, "").lower()
         if choice in ("gloo", "mpi"):  # MPI works only under a launcher that it knows.
-            return choice == "mpi" and launcher in (Launcher.OPEN_MPI, Launcher.MPICH, Launcher.SRUN)
-    return launcher in (Launcher.OPEN_MPI, Launcher.MPICH)
+            return choice == "mpi" and (is_usual or launcher is Launcher.SRUN)
+    return is_usual
 
 
 def read_device_backends(environment: Mapping[str, str] = os.environ) -> dict[str, str]:

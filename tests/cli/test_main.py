@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 import halay
+import halay.numpy as hvd
 from halay._cli.check_build import describe_build
 from halay._cli.main import main
 from tests.launch.jobs import clean_environment, run
@@ -55,9 +56,26 @@ def test_a_notice_is_given_once_for_the_whole_job():
 def test_check_build(capsys):
     assert main(["run", "--check-build"]) == 0
     table = capsys.readouterr().out
-    assert f"[{'X' if importlib.util.find_spec('torch') else ' '}] PyTorch" in table
-    for row in ("[X] NumPy", "[ ] MXNet", "[ ] NCCL", "[ ] MPI", "[X] Shared memory"):
+    for label, module in (("PyTorch", "torch"), ("Gloo", "torch"), ("MPI", "mpi4py")):
+        assert f"[{'X' if importlib.util.find_spec(module) else ' '}] {label}" in table
+    for row in ("[X] NumPy", "[ ] MXNet", "[ ] CCL", "[X] Shared memory"):
         assert row in table
+    for label, built in (("MPI", hvd.mpi_built), ("Gloo", hvd.gloo_built), ("NCCL", hvd.nccl_built)):
+        assert (f"[X] {label}" in table) == built()
+
+
+def test_check_build_without_the_optional_libraries(monkeypatch):
+    for name in ("torch", "mpi4py"):
+        monkeypatch.setitem(sys.modules, name, None)
+    assert not (hvd.mpi_built() or hvd.gloo_built() or hvd.gloo_enabled() or hvd.nccl_built() or hvd.cuda_built())
+    assert all(f"[X] {label}" not in describe_build() for label in ("MPI", "Gloo", "NCCL"))
+
+
+def test_check_build_says_that_pytorch_is_broken(tmp_path):
+    (tmp_path / "torch.py").write_text("raise OSError('libtorch.so is missing')")
+    result = run("--check-build", env=clean_environment(PYTHONPATH=str(tmp_path)))
+    assert result.returncode == 0
+    assert b"[ ] Gloo" in result.stdout and b"[ ] PyTorch" in result.stdout and b"libtorch.so" in result.stdout
 
 
 def test_check_build_claims_nothing_without_the_native_core(monkeypatch):
@@ -71,7 +89,7 @@ def test_launching_imports_nothing_heavy():
     import sys, halay
     assert "halay._launch" not in sys.modules
     from halay._cli.main import main
-    assert main(["run", "-np", "1", "true"]) == main(["run", "--check-build"]) == 0
+    assert main(["run", "-np", "1", "true"]) == 0
     assert not {"numpy", "torch", "yaml", "cloudpickle"} & sys.modules.keys()
     """
     result = run("-c", code, launcher=[sys.executable])

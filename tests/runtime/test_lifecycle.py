@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import halay.numpy as hvd
-from halay._config import Patience, read_settings, usable_cores
+from halay._config import Launcher, Patience, read_settings, usable_cores
 
 
 def test_plain_python_is_a_job_of_one_rank():
@@ -27,24 +27,64 @@ def test_a_rank_knows_its_place():
     assert (hvd.size(), hvd.local_size(), hvd.cross_size()) == (3, 3, 1)
 
 
-def test_some_of_the_ranks_cannot_be_the_job_yet():
-    with pytest.raises(NotImplementedError, match="use a process set"):
-        hvd.init(comm=[0, 1])
+@pytest.mark.ranks(3)
+def test_a_bad_list_of_ranks_is_refused():
+    rank = hvd.rank()
+    hvd.shutdown()
+    for comm, message in [
+        ([0, 3], "distinct ranks from 0 to 2"),
+        ([rank, rank], "distinct ranks"),
+        ([(rank + 1) % 3], "leaves it out"),
+        ("world", "a list of ranks or an mpi4py communicator"),
+        (2, "a list of ranks or an mpi4py communicator"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            hvd.init(comm=comm)
+    hvd.init(comm=[rank])
+    assert (hvd.rank(), hvd.size()) == (0, 1)
+
+
+STEP = "SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=4 SLURM_PROCID=3"
+STORE = "MASTER_ADDR=node1.test MASTER_PORT=29500"
+
+
+def variables(text):
+    return dict(word.split("=") for word in text.split())
 
 
 @pytest.mark.parametrize(
-    "environment",
+    ("text", "launcher", "rank", "size"),
     [
-        {"OMPI_COMM_WORLD_RANK": "0", "OMPI_COMM_WORLD_SIZE": "2"},
-        {"PMI_RANK": "0", "PMI_SIZE": "2"},
-        {"TORCHELASTIC_RUN_ID": "none", "WORLD_SIZE": "2"},
-        {"SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "2"},
-        {"HOROVOD_RANK": "0", "HOROVOD_SIZE": "2"},
+        ("SLURM_PROCID=0 SLURM_NTASKS=4", Launcher.NONE, 0, 1),
+        ("SLURM_STEP_ID=4294967290 SLURM_STEP_NUM_TASKS=4 SLURM_PROCID=0", Launcher.NONE, 0, 1),
+        ("RANK=0 WORLD_SIZE=1 PMIX_RANK=0", Launcher.NONE, 0, 1),
+        (f"{STEP} PMI_RANK=3 PMI_SIZE=4 PMIX_RANK=3", Launcher.SRUN, 3, 4),
+        (f"{STEP} {STORE} RANK=0 WORLD_SIZE=4", Launcher.SRUN, 3, 4),
+        (f"{STEP} {STORE} RANK=0 WORLD_SIZE=1", Launcher.SRUN, 3, 4),
+        (f"{STEP} {STORE} RANK=7 WORLD_SIZE=8", Launcher.TORCHRUN, 7, 8),
+        (f"{STEP} {STORE} RANK=1 WORLD_SIZE=4 TORCHELASTIC_RUN_ID=x", Launcher.TORCHRUN, 1, 4),
+        (f"{STEP} PMI_RANK=1 PMI_SIZE=2 MPI_LOCALNRANKS=2", Launcher.MPICH, 1, 2),
+        (f"{STEP} {STORE} RANK=0 WORLD_SIZE=3 OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=2", Launcher.OPEN_MPI, 1, 2),
     ],
 )
-def test_another_launcher_is_refused_and_not_taken_for_separate_jobs(environment):
-    with pytest.raises(NotImplementedError, match="horovodrun -np 2"):
-        read_settings(environment)
+def test_the_innermost_launcher_counts(text, launcher, rank, size):
+    settings = read_settings(variables(text))
+    assert (settings.launcher, settings.placement.rank, settings.placement.size) == (launcher, rank, size)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("HOROVOD_RANK=0 HOROVOD_SIZE=2", "old Horovod's launcher"),
+        ("RANK=0 WORLD_SIZE=2", "without MASTER_ADDR"),
+        (f"{STORE} RANK=2 WORLD_SIZE=2", "WORLD_SIZE is only 2"),
+        ("PMIX_RANK=1", "comm=MPI.COMM_WORLD"),
+        ("MV2_COMM_WORLD_RANK=1", "comm=MPI.COMM_WORLD"),
+    ],
+)
+def test_part_of_a_job_is_not_taken_for_a_whole_one(text, message):
+    with pytest.raises(ValueError, match=message):
+        read_settings(variables(text))
 
 
 def test_stall_settings():

@@ -23,21 +23,26 @@ def describe_build() -> str:
         core, detail = True, f"{importlib.import_module('halay._native').kernels()} kernels"
     except ImportError as error:
         core, detail = False, f"the native core does not load; reinstall Halay: {error}"
-    libraries = {"MPI": core and mpi_library.is_installed(), "Gloo": core and has_backend("gloo")}
+    try:
+        gloo, nccl, torch_problem = has_backend("gloo"), has_backend("nccl"), ""
+    except (ImportError, OSError) as error:
+        gloo, nccl, torch_problem = False, False, f"PyTorch is installed, but does not load: {error}"
+    libraries = {"MPI": core and mpi_library.is_installed(), "Gloo": core and gloo}
     sections = {
         "Frameworks": {
             label: core and all(map(importlib.util.find_spec, modules)) for label, modules in _FRAMEWORKS.items()
         },
         "Controllers": {**libraries, "Halay": core},
         "Tensor Operations": {
-            "NCCL": core and has_backend("nccl"),
+            "NCCL": core and nccl,
             **dict.fromkeys(("DDL", "CCL"), False),
             **libraries,
             f"Shared memory ({detail})": core,
         },
     }
+    sections["Frameworks"]["PyTorch"] &= not torch_problem
     lines = [f"Halay v{VERSION}:"]
     for title, rows in sections.items():
         lines += ["", f"Available {title}:"]
         lines += [f"    [{'X' if available else ' '}] {label}" for label, available in rows.items()]
-    return "\n".join(lines)
+    return "\n".join([*lines, "", torch_problem] if torch_problem else lines)

@@ -36,8 +36,8 @@ def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = Non
             if sets := _list_sets(process_sets):
                 _register_all(current.require_member(), sets)
             return
-        settings = read_settings()
         communicator = comm if is_communicator(comm) else None
+        settings = read_settings(has_communicator=communicator is not None)
         among = _check_ranks(comm, settings.placement) if communicator is None else []
         sets = _list_sets(process_sets)
         current.session = Session(settings, among, communicator)
@@ -99,7 +99,7 @@ def _check_ranks(comm: Any, placement: Placement) -> list[int]:
     if placement.rank not in ranks:
         raise ValueError(
             f"Rank {placement.rank} called init(comm={ranks}), which leaves it out. Give each rank a list that it "
-            "is in, or call init() only on those that are listed."
+            f"is in, such as [{placement.rank}]."
         )
     return ranks
 

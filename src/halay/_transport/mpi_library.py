@@ -1,14 +1,20 @@
 """Loads, starts and ends the MPI that belongs to this process's launcher."""
 
 import atexit
+import ctypes
 import importlib.util
 import os
 import sys
+import time
 from typing import Any
 
-from halay._config import Launcher, read_settings
+from halay._config import Launcher, find_launcher
+from halay._errors import HorovodInternalError, MismatchError
+from halay._transport import exit_status
 
 _FIX = "Install it with `pip install mpi4py`, or build it for your MPI with `pip install --no-binary mpi4py mpi4py`."
+# mpirun reports the first exit that it sees, which should be that of the rank that failed first.
+_GIVE_WAY_SECONDS = 1.0
 
 _user: int | None = None  # The process that uses MPI. A forked child must leave it alone.
 _is_ours = False
@@ -20,7 +26,7 @@ class MpiUnavailableError(ImportError):
 
 
 def is_installed() -> bool:
-    return "mpi4py" in sys.modules or importlib.util.find_spec("mpi4py") is not None
+    return sys.modules.get("mpi4py") is not None or importlib.util.find_spec("mpi4py") is not None
 
 
 def load() -> Any:
@@ -28,7 +34,7 @@ def load() -> Any:
     global _user, _is_ours
     if _user is not None:
         return sys.modules["mpi4py.MPI"]
-    launcher = read_settings().launcher
+    launcher = find_launcher()
     mpi = _import(launcher)
     library = mpi.Get_library_version().strip("\0").partition("\n")[0].partition(",")[0]
     if launcher in (Launcher.OPEN_MPI, Launcher.MPICH) and not mpi.Is_initialized():
@@ -36,8 +42,9 @@ def load() -> Any:
         if is_open_mpi != (launcher is Launcher.OPEN_MPI):
             raise MpiUnavailableError(f"The job was started by {launcher.value}, but mpi4py uses {library}. {_FIX}")
     if not mpi.Is_initialized():
-        mpi.Init_thread(mpi.THREAD_MULTIPLE)
+        _start(mpi)
         _is_ours = True
+    exit_status.watch()
     _user = os.getpid()
     return mpi
 
@@ -49,6 +56,15 @@ def has_threads() -> bool:
 def abandon(operations: object) -> None:
     """Keep unfinished operations alive. MPI cannot be ended in good order after that."""
     _abandoned.append(operations)
+
+
+def _start(mpi: Any) -> None:
+    """mpi4py would hold the GIL while it waits, and then no thread could report a rank that never comes."""
+    level = getattr(mpi, f"THREAD_{sys.modules['mpi4py'].rc.thread_level.upper()}")
+    if code := ctypes.CDLL(mpi.__file__).MPI_Init_thread(None, None, level, ctypes.byref(ctypes.c_int())):
+        raise RuntimeError(f"MPI did not start: error {code}")
+    for communicator in (mpi.COMM_SELF, mpi.COMM_WORLD):
+        communicator.Set_errhandler(mpi.ERRORS_RETURN)
 
 
 def _import(launcher: Launcher) -> Any:
@@ -65,7 +81,7 @@ def _import(launcher: Launcher) -> Any:
     except (ImportError, RuntimeError) as error:
         reason = str(error).partition("\n")[0]
         raise MpiUnavailableError(
-            f"A job on several hosts under {launcher.value} needs mpi4py, which does not load: {reason}. {_FIX}"
+            f"To use MPI between hosts, Halay needs mpi4py, which does not load: {reason}. {_FIX}"
         ) from error
     return MPI
 
@@ -75,8 +91,11 @@ def _finish() -> None:
     if _user != os.getpid() or sys.modules["mpi4py.MPI"].Is_finalized():
         return
     # Finalize waits for every rank. After a failure the launcher should end them instead.
-    if _abandoned or hasattr(sys, "last_value"):
+    if status := exit_status.status() or int(bool(_abandoned)):
+        error = getattr(sys, "last_value", None)
+        if isinstance(error, HorovodInternalError) and not isinstance(error, MismatchError):
+            time.sleep(_GIVE_WAY_SECONDS)
         if not _is_ours:
-            importlib.import_module("mpi4py.run").set_abort_status(1)
+            importlib.import_module("mpi4py.run").set_abort_status(status)
     elif _is_ours:
         sys.modules["mpi4py.MPI"].Finalize()

@@ -16,7 +16,7 @@ from halay._control.door import Door
 from halay._control.messages import peer_process
 from halay._control.seating import Card, Seat
 from halay._control.server import Rendezvous
-from halay._runtime.meeting import mpi
+from halay._runtime.meeting import mpi, pmi
 from halay._transport import mpi_library
 
 # How often each group of ranks has called init(). It keeps the names of their meetings apart.
@@ -46,8 +46,10 @@ def arrive(
         lasting.callback(_free, communicator)
     members = range(comm.Get_size()) if comm is not None else among or range(given.size)
     is_ours = settings.launcher is Launcher.HALAY
-    _meetings[tuple(among)] += 1
-    name = f"{_job_key(settings)}/{list(among)}/{_meetings[tuple(among)]}"
+    if comm is None:  # Which ranks a communicator holds is unknown here, and its meeting needs no name.
+        _meetings[tuple(among)] += 1
+    occasion = f"{list(among)}/{_meetings[tuple(among)]}"
+    name = f"{_job_key(settings)}/{occasion}"
 
     seat = door = None
     is_one_host = given.local_size == given.size and settings.launcher is not Launcher.NONE
@@ -56,7 +58,7 @@ def arrive(
         placement = Placement(rank, len(members), rank, len(members), 0, 1, given.hostname)
     else:
         door = None if is_one_host else passing.enter_context(Door())
-        settings, seat = _take_seat(settings, among, communicator, door, name)
+        settings, seat = _take_seat(settings, among, communicator, door, occasion)
         placement, name = seat.placement, seat.meeting
     if not is_ours:
         members = range(placement.size)
@@ -67,7 +69,7 @@ def arrive(
 
 
 def _take_seat(
-    settings: Settings, among: Sequence[int], communicator: Any, door: Door | None, name: str
+    settings: Settings, among: Sequence[int], communicator: Any, door: Door | None, occasion: str
 ) -> tuple[Settings, Seat]:
     network = network_identity()
     host = settings.rendezvous or f"{network}/{settings.placement.hostname}"
@@ -76,15 +78,19 @@ def _take_seat(
     if settings.launcher is Launcher.HALAY:
         return settings, client.meet_at_hub(settings, among, card)
     if communicator is not None:
-        return settings, mpi.take_seat(communicator, card)
+        return settings, mpi.take_seat(settings, communicator, card)
+    if settings.launcher is Launcher.MPICH and pmi.is_offered(settings):
+        return pmi.take_seat(settings, among, card, occasion)
     if settings.launcher is Launcher.TORCHRUN:
         from halay._runtime.meeting import torchrun
 
         return settings, torchrun.take_seat(settings, among or range(settings.placement.size), card)
+    if settings.launcher is not Launcher.SRUN:
+        raise RuntimeError(f"Under this {settings.launcher.value}, the ranks need mpi4py to meet. Install it.")
     from halay._runtime.meeting import srun
 
     settings = dataclasses.replace(settings, secret=settings.secret or srun.read_secret(settings.secret_file))
-    return settings, srun.take_seat(settings, among, card, name)
+    return settings, srun.take_seat(settings, among, card, f"{_job_key(settings)}/{occasion}")
 
 
 def _host_rendezvous(

@@ -1,6 +1,7 @@
 """Seats through torch's store at MASTER_ADDR and MASTER_PORT, which the script's own process group may share."""
 
 import functools
+import hashlib
 import json
 import os
 import time
@@ -22,7 +23,7 @@ def take_seat(settings: Settings, members: Sequence[int], card: Card) -> Seat:
     is_server = settings.placement.rank == 0 and variables.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     seconds = min(settings.start.fail_after, _LONGEST_CONNECT_SECONDS)
     store = _open_store(variables["MASTER_ADDR"], int(variables["MASTER_PORT"]), is_server, seconds)
-    board = f"halay/meeting of {members[0]}"
+    board = f"halay/meeting of {hashlib.sha256(str(list(members)).encode()).hexdigest()}"
     if settings.placement.rank == members[0]:
         return _chair(store, board, settings, members, card)
 

@@ -1,0 +1,50 @@
+"""How this process is ending, which Python does not tell an exit handler.
+
+A rank that ends well must sign off with MPI, which waits for all the others. One that fails must not, so that mpirun
+ends the job.
+"""
+
+import builtins
+import functools
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+_status = 0
+
+
+class _NotedExit(SystemExit):
+    """The script may catch an exit. It is final once the interpreter itself reads the code."""
+
+    def __getattribute__(self, name: str) -> Any:
+        global _status
+        value = super().__getattribute__(name)
+        if name == "code" and sys._getframe().f_back is None:
+            _status = value & 0xFF if isinstance(value, int) else int(value is not None)
+        return value
+
+
+@functools.cache
+def watch() -> None:
+    for module, name in ((sys, "exit"), (builtins, "exit"), (builtins, "quit")):
+        if hasattr(module, name):
+            setattr(module, name, _noting(getattr(module, name)))
+
+
+def status() -> int:
+    """For exit handlers. A `raise SystemExit(1)` goes unseen, and counts as 0."""
+    return _status or int(hasattr(sys, "last_value"))
+
+
+def _noting(leave: Callable[..., object]) -> Callable[..., None]:
+    @functools.wraps(leave)
+    def wrapper(*arguments: object, **keywords: object) -> None:
+        try:
+            leave(*arguments, **keywords)
+        except SystemExit as error:
+            if not error.code or threading.current_thread() is not threading.main_thread():
+                raise
+            raise _NotedExit(error.code) from None
+
+    return wrapper
