@@ -26,7 +26,7 @@ MiB = 1 << 20
 
 
 def wide():
-    return nn.Sequential(nn.Linear(4, 300), nn.Tanh(), nn.Linear(300, 300), nn.Tanh(), nn.Linear(300, 2)).double()
+    return nn.Sequential(nn.Linear(4, 400), nn.Tanh(), nn.Linear(400, 400), nn.Tanh(), nn.Linear(400, 2)).double()
 
 
 def step(optimizer, loss):
@@ -82,6 +82,12 @@ def train_and_await_a_bucket_inside_backward():
 
     with watching_submissions() as operations:
         assert compare(script, wide) == 6
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.transports("gloo")
+def test_between_hosts_a_bucket_is_reduced_before_backward_ends():
+    train_and_await_a_bucket_inside_backward()
 
 
 @as_on_a_device
@@ -306,7 +312,7 @@ def test_a_join_through_another_binding_ends_what_was_in_flight():
         ([40, 80_000, 16 * MiB, 8192, 6 * MiB], "aaaaa", [[0, 1, 2]]),
         ([MiB] * 16, "a" * 16, [[index, index + 1] for index in range(0, 14, 2)]),
         ([32 * MiB] * 99, "a" * 99, [[index] for index in range(98)]),
-        ([MiB // 8] * 6, "abbaaa", [[1, 2], [0, 3]]),
+        ([MiB // 2] * 6, "abbaaa", [[1, 2], [0, 3]]),
     ],
 )
 def test_the_division_into_buckets(sizes, kinds, expected):

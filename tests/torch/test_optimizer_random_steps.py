@@ -15,7 +15,7 @@ from tests.torch.training import descend
 
 COUNT = 7
 WAYS = ("backward", "shuffled", "partial", "sparse", "skipped", "by hand", "retried", "given up", "joined")
-PLACES = {"host": {}, "device": {"HALAY_DEVICE_BACKENDS": "cpu:gloo"}}
+each_linear_op = pytest.mark.parametrize("op", [hvd.Average, hvd.Sum], ids=lambda op: op.name)
 
 
 def draw(dice, way):
@@ -51,9 +51,20 @@ def act(optimizer, parameters, way, grads):
         optimizer.step()
 
 
-@pytest.mark.ranks(2, 3, environments=PLACES)
-@pytest.mark.parametrize("op", [hvd.Average, hvd.Sum], ids=lambda op: op.name)
-def test_random_steps(op):
+@pytest.mark.ranks(3)
+@pytest.mark.transports("memory", "gloo")
+@each_linear_op
+def test_in_host_memory(op):
+    take_random_steps(op)
+
+
+@pytest.mark.ranks(2, environments={"device": {"HALAY_DEVICE_BACKENDS": "cpu:gloo"}})
+@each_linear_op
+def test_on_a_device(op):
+    take_random_steps(op)
+
+
+def take_random_steps(op):
     dice, size, rank = random.Random(op), hvd.size(), hvd.rank()
     parameters = [nn.Parameter(torch.zeros(2, 1, dtype=torch.float64)) for _ in range(COUNT)]
     optimizer = descend(*parameters, op=op)

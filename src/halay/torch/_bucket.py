@@ -70,10 +70,10 @@ class Shipment:
         (flat,) = self._finish()
         if payloads.count(None) != closing.count(None):
             return {}
-        shapes = self._bucket.shapes
+        shapes, decompress = self._bucket.shapes, self._compression.decompress
         parts = flat.split([math.prod(shape) for shape in shapes.values()])
         return {
-            name: self._compression.decompress(part.view(shape), self._origins[name].context)
+            name: decompress(part if len(shape) == 1 else part.view(shape), self._origins[name].context)
             for (name, shape), part in zip(shapes.items(), parts, strict=True)
             if name in self._origins
         }
@@ -85,5 +85,5 @@ class Shipment:
             sent, context = (grad, None) if self._compression is NoneCompressor else self._compression.compress(grad)
             if (sent.dtype, sent.device, sent.shape) == (bucket.dtype, bucket.device, shape):
                 self._origins[name] = _Origin(weakref.ref(grad), version_of(grad), context)
-                return sent.reshape(-1)
+                return sent.flatten()
         return torch.zeros(math.prod(shape), dtype=bucket.dtype, device=bucket.device)
