@@ -11,6 +11,7 @@ from halay._doctor.diagnosis import diagnose
 from halay._doctor.facts import read_digest
 from halay._doctor.report import count_unfit, render
 from halay._errors import notice
+from halay._launch.briefing import working_folder
 from halay._launch.command_line import parse
 from halay._launch.flags import FLAGS
 from halay._launch.job import Destination, LaunchError, Route, Way
@@ -49,7 +50,7 @@ def main(arguments: list[str]) -> int:
         given = {FLAGS[key].variable: str(flags[key]) for key in _FLAGS_WITH_VARIABLES if key in flags}
         settings = _read_settings(given)
         route = _find_route(flags, {**os.environ, **given}, settings)
-        folder = _working_folder()
+        folder = working_folder()
     except LaunchError as error:
         notice(str(error))
         return 2
@@ -101,10 +102,3 @@ def _find_route(flags: dict[str, Any], environment: dict[str, str], settings: Se
         notice(doubt)
     here = Destination(placements[0].hostname, Way.LOCAL, [placement.rank for placement in placements])
     return route or Route([here], None, None, _LOCAL_START_SECONDS, _LOCAL_START_SECONDS)
-
-
-def _working_folder() -> str:
-    try:
-        return os.getcwd()
-    except OSError:
-        raise LaunchError("the working folder no longer exists. Change to the job's folder.") from None

@@ -155,9 +155,7 @@ class Agent:
         pipes = [self._relay.open_pipe(kind, rank) for kind in (Kind.STDOUT, Kind.STDERR)]
         keep = []
         stdin = self._order.input if rank == 0 else subprocess.DEVNULL
-        if self._call is not None and self._order.is_mpirun:  # Only standard input reaches through mpirun.
-            os.lseek(stdin := self._call, 0, os.SEEK_SET)
-        elif self._call is not None:
+        if self._call is not None:
             pipes.append(self._relay.open_pipe(Kind.RESULT, rank))
             keep = [self._call, pipes[-1]]
             environment[CALL_VARIABLE] = ",".join(map(str, keep))

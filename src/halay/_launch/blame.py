@@ -82,7 +82,7 @@ def find_failure(
         )
     # A rank that raised and then hung on its way out holds the traceback that matters.
     witness = cause if cause.stopped and _traceback_start(_lines(stderr.get(cause.rank, b""))) >= 0 else failed
-    return Failure(_exit_code(failed.status), f"{_quote(witness.rank, stderr)}{verdict}.")
+    return Failure(exit_code(failed.status), f"{_quote(witness.rank, stderr)}{verdict}.")
 
 
 def find_mpirun_failure(exits: Sequence[Exit], stderr: Mapping[int, bytes | bytearray]) -> Failure | None:
@@ -92,7 +92,7 @@ def find_mpirun_failure(exits: Sequence[Exit], stderr: Mapping[int, bytes | byte
     status = exits[0].status
     witness = next((rank for rank in stderr if rank >= 0 and _traceback_start(_lines(stderr[rank])) >= 0), None)
     heading = "" if witness is None else _quote(witness, stderr)
-    return Failure(_exit_code(status), f"{heading}mpirun {describe_status(status)}.")
+    return Failure(exit_code(status), f"{heading}mpirun {describe_status(status)}.")
 
 
 def _quote(rank: int, stderr: Mapping[int, bytes | bytearray]) -> str:
@@ -100,8 +100,8 @@ def _quote(rank: int, stderr: Mapping[int, bytes | bytearray]) -> str:
     return f"the last error output of rank {rank}:\n{quoted}halay: " if quoted else ""
 
 
-def _exit_code(status: int) -> int:
-    return status if status > 0 else 128 - status
+def exit_code(status: int) -> int:
+    return status if status >= 0 else 128 - status
 
 
 def tail(stderr: bytes | bytearray) -> list[str]:

@@ -87,8 +87,6 @@ def run(
         if value is not None
     }
     command = [str(executable or sys.executable), "-m", "halay._launch.function_rank"]
-    if use_mpi:  # Otherwise a rank that raises would wait for the others in MPI_Finalize.
-        command[1:1] = ["-m", "mpi4py"]
     job, notices = make_job(choices, command, inherited_environment())
     for text in notices:
         notice(text)

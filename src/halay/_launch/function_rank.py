@@ -1,5 +1,6 @@
 """The program that each rank of `halay.run` runs."""
 
+import base64
 import io
 import mmap
 import os
@@ -27,19 +28,24 @@ def main() -> None:
 
 def main_under_mpirun() -> None:
     """The call comes on rank 0's standard input, and the results go back among the output."""
-    import base64
+    from halay._launch.mpi_output import CALL_PIECE_BYTES, RESULT_MARK
+    from halay._transport.mpi_library import load
 
-    from mpi4py import MPI
+    def send(result: bytes) -> None:
+        output.write(RESULT_MARK + base64.b64encode(result) + b"\n")
+        output.flush()
 
-    from halay._launch.mpi_output import RESULT_MARK
+    def next_piece() -> bytes:
+        send(b"")
+        return sys.stdin.buffer.read(CALL_PIECE_BYTES)
 
-    output = os.dup(1)
-    world = MPI.COMM_WORLD
-    function, args, kwargs = _load(io.BytesIO(world.bcast(None if world.rank else sys.stdin.buffer.read())))
-    pickled = cloudpickle.dumps(function(*args, **kwargs))
-    sys.stdout.flush()
-    with open(output, "wb") as file:
-        file.write(RESULT_MARK + base64.b64encode(pickled) + b"\n")
+    with open(os.dup(1), "wb") as output:
+        world = load().COMM_WORLD
+        call = world.bcast(None if world.rank else b"".join(iter(next_piece, b"")))
+        function, args, kwargs = _load(io.BytesIO(call))
+        pickled = cloudpickle.dumps(function(*args, **kwargs))
+        sys.stdout.flush()
+        send(pickled)
 
 
 def _load(pickles: mmap.mmap | io.BytesIO) -> tuple[Callable[..., object], Any, Any]:

@@ -6,21 +6,22 @@ import shlex
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from types import FrameType
 
 from halay._launch.blame import Exit, Failure, describe_status, find_failure, find_mpirun_failure, signal_name
+from halay._launch.briefing import make_order
 from halay._launch.job import Job
 from halay._launch.link import CHUNK_BYTES, Frame, Kind, pack, pack_fields
 from halay._launch.local_agent import LocalAgent
-from halay._launch.mpi_output import MpiOutput
-from halay._launch.order import make_order
 from halay._launch.output import Output
 
 _STDERR_TAIL_BYTES = 64 * 1024
 # Tools such as `timeout` signal both the launcher and its group. That is one request, not an impatient two.
 _REPEAT_SECONDS = 0.5
+# It takes a stream that holds the output of all ranks apart.
+_Sorter = Callable[[bytes], list[Frame]]
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,9 @@ def launch_and_report(job: Job) -> int:
 def launch(job: Job, output: Output) -> Outcome:
     if job.mpi is None:
         return Launcher(job, output).run()
-    from halay._launch.mpirun import logs_in_by_ssh, through_mpirun  # Other jobs start sooner without it.
+    # Other jobs start sooner without these.
+    from halay._launch.mpi_output import MpiOutput, call_as_input
+    from halay._launch.mpirun import logs_in_by_ssh, through_mpirun
 
     mpi_job = through_mpirun(job)
     if job.route and logs_in_by_ssh(job):  # mpirun may wait for ever for a bad host, and doesn't say what is wrong.
@@ -52,12 +55,17 @@ def launch(job: Job, output: Output) -> Outcome:
             return outcome
     if job.verbose:
         output.say(f"starting {shlex.join(mpi_job.command)}")
-    return Launcher(mpi_job, output).run()
+    sorters = {kind: MpiOutput(kind, len(job.placements)).feed for kind in (Kind.STDOUT, Kind.STDERR)}
+    return Launcher(mpi_job, output, sorters, call_as_input(job.call or b"")).run()
 
 
 class Launcher:
-    def __init__(self, job: Job, output: Output) -> None:
+    def __init__(
+        self, job: Job, output: Output, sorters: Mapping[Kind, _Sorter] | None = None, pieces: Iterable[bytes] = ()
+    ) -> None:
         self._job = job
+        self._sorters = sorters or {}
+        self._pieces = iter(pieces)  # Of a call that rank 0 asks for through mpirun.
         self._output = output
         self._exits: list[Exit] = []
         self._stderr: dict[int, bytearray] = collections.defaultdict(bytearray)
@@ -66,8 +74,6 @@ class Launcher:
         self._signal: int | None = None
         self._stopped_at: float | None = None
         self._finished = False
-        streams = (Kind.STDOUT, Kind.STDERR) if job.mpi else ()
-        self._mpi_streams = {kind: MpiOutput(kind, len(job.placements)) for kind in streams}
         self._order = make_order(job)
         self._agent = LocalAgent(is_switchboard=job.route is not None)
 
@@ -76,8 +82,8 @@ class Launcher:
             self._send_job()
             with self._handling_signals():  # Only now, because a handler must not write inside a frame.
                 for frame in self._agent.frames():
-                    merged = self._mpi_streams.get(frame.kind)
-                    for each in merged.feed(frame.body) if merged else [frame]:
+                    sort = self._sorters.get(frame.kind)
+                    for each in sort(frame.body) if sort else [frame]:
                         self._receive(each)
         finally:
             agent_end = self._agent.close(finished=self._finished)
@@ -91,7 +97,7 @@ class Launcher:
 
     def _send_job(self) -> None:
         job = self._job
-        call = job.call or b""
+        call = job.call if job.call and not job.mpi else b""
         for start in range(0, len(call), CHUNK_BYTES):
             self._agent.send(pack(Kind.CALL, 0, call[start : start + CHUNK_BYTES]))
         self._agent.send(self._order._replace(environment=job.environment | self._agent.environment).pack())
@@ -107,6 +113,8 @@ class Launcher:
             self._output.write(kind, rank, body)
             if self._output.reader_left and self._stopped_at is None:
                 self._stop(signal.SIGTERM, Failure(128 + signal.SIGPIPE, "stopped: the output was closed."))
+        elif kind is Kind.RESULT and not body:
+            self._agent.send(next(self._pieces, b""))
         elif kind is Kind.RESULT:
             self._results[rank] += body
         elif kind is Kind.STARTED:

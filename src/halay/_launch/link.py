@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 CHUNK_BYTES = 64 * 1024
 # The output that an agent may send to a switchboard before it gets credit for more.
 WINDOW_BYTES = 256 * 1024
+# The rank under which mpirun's own words are shown.
+MPIRUN = -1
 _LONGEST_BYTES = 256 * 1024 * 1024
 _HEADER = struct.Struct("!BII")
 # Slurm passes a task's output on only when a line is whole.

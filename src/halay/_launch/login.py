@@ -6,6 +6,7 @@ that shell's standard input. It ends in a greeting, which may come after any amo
 
 import json
 import os
+import re
 import shlex
 import sys
 from collections.abc import Mapping
@@ -18,8 +19,8 @@ SHELL = "/bin/sh"
 LOGIN_COMMAND = f"exec {SHELL}"
 _GREETING = "halay-agent-greets "
 _QUOTED_LINES = 5
-# What Python needs in order to start, and to find the same packages.
-_PYTHON_VARIABLES = ("LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONPATH", "PYTHONUSERBASE", "PYTHONNOUSERSITE")
+# What Python needs in order to start, to find the same packages, and to cache them where the user wants.
+_PYTHON_VARIABLES = re.compile(r"LD_LIBRARY_PATH|PYTHON(HOME|PATH|USERBASE|NOUSERSITE|DONTWRITEBYTECODE|PYCACHEPREFIX)")
 # Any Python can run this, so a wrong one is told apart from a missing one. The launcher's own copy of Halay comes
 # last in the path: it serves where the launcher itself was not started from an installed one.
 _BOOTSTRAP = f"""
@@ -45,7 +46,10 @@ def agent_script(
     """It runs `main()` of `module`. Send nothing after it until the greeting has come: a shell reads ahead."""
     start = shlex.join([python, "-c", _BOOTSTRAP, str(Path(__file__).parents[2]), module])
     lines = [
-        *(f"export {name}={shlex.quote(environment[name])}" for name in _PYTHON_VARIABLES if name in environment),
+        *(
+            f"export {name}={shlex.quote(environment[name])}"
+            for name in filter(_PYTHON_VARIABLES.fullmatch, environment)
+        ),
         f"cd {shlex.quote(folder)} 2>/dev/null",  # The agent reports a missing folder.
         f"if [ -x {shlex.quote(python)} ]; then exec {start}; else echo; echo '{_GREETING}{{}}'; exit; fi",
     ]

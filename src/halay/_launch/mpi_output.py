@@ -1,18 +1,26 @@
-"""Taking mpirun's merged output apart again. Bytes in, frames out, and no I/O."""
+"""Taking mpirun's merged output apart again, and passing a call through its input. There is no I/O here."""
 
 import base64
 import re
+from collections.abc import Iterator
 
-from halay._launch.link import Frame, Kind
+from halay._launch.link import MPIRUN, Frame, Kind, pack
 
-# The rank under which mpirun's own words are shown.
-MPIRUN = -1
 # A result of `halay.run` has no other way back than a rank's output. It is in base64, and ends with the line.
 RESULT_MARK = b"\x1ehalay-result:"
+# MPICH gives up if its input gets ahead of rank 0 by more than a pipe holds. So an empty result asks for each piece.
+CALL_PIECE_BYTES = 32 * 1024
 # mpirun puts a tag before each line, and before each piece of a line that it got separately.
 _TAG = re.compile(rb"\[\d+,(\d+)\]<std(?:out|err|diag)>:")
 _UNFINISHED_TAG = re.compile(rb"\[(\d+(,(\d+(\](<[a-z]{0,7}>?)?)?)?)?)?\Z")
 _LONGEST_TAG = 40
+
+
+def call_as_input(call: bytes) -> Iterator[bytes]:
+    """Frames of whole pieces, and then the end. A pickle may have anything after it."""
+    for start in range(0, len(call), CALL_PIECE_BYTES):
+        yield pack(Kind.STDIN, 0, call[start : start + CALL_PIECE_BYTES].ljust(CALL_PIECE_BYTES))
+    yield pack(Kind.STDIN)
 
 
 class MpiOutput:

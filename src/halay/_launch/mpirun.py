@@ -39,11 +39,13 @@ def with_mpirun(job: Job, program: str, version: str) -> Job:
     ours = {RENDEZVOUS_VARIABLE, SECRET_VARIABLE, *Placement().as_environment()}
     environment = {name: value for name, value in job.environment.items() if name not in ours}
     environment |= thread_limits(environment, usable_cores(), max(each.local_size for each in job.placements))
+    wrapper = []
     if re.search(r"Open ?(MPI|RTE)", version):
         flags, settings = _for_open_mpi(job, environment)
         flags += [word for name in _names_to_pass(job, settings | environment) for word in ("-x", name)]
     elif "HYDRA" in version:
         flags, settings = _for_mpich(job, environment)
+        wrapper = [sys.executable, "-P", "-m", "halay._launch.mpich_rank"]
         flags += ["-genvlist", ",".join(_names_to_pass(job, settings | environment))]
     else:
         said = version.strip().partition("\n")[0]
@@ -52,7 +54,7 @@ def with_mpirun(job: Job, program: str, version: str) -> Job:
             "Start the script with it yourself, as in: mpirun -np 2 python train.py"
         )
     assert job.mpi is not None
-    command = [program, "-np", str(len(job.placements)), *flags, *job.mpi.arguments, *job.command]
+    command = [program, "-np", str(len(job.placements)), *flags, *job.mpi.arguments, *wrapper, *job.command]
     return dataclasses.replace(job, command=command, environment=environment | settings, route=None)
 
 

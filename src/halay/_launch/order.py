@@ -1,13 +1,9 @@
-"""What an agent is told before it starts ranks, and the frames that carry it."""
+"""What an agent is told before it starts ranks, and the frame that carries it."""
 
-import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from halay._config import Placement
-from halay._control.messages import new_secret
-from halay._launch.environment import user_name
-from halay._launch.job import Job, LaunchError
 from halay._launch.link import Kind, from_wire, pack_fields, to_wire
 
 
@@ -16,7 +12,7 @@ class Order(NamedTuple):
     environment: dict[str, str]
     placements: list[Placement]
     grace_seconds: float
-    secret: str
+    secret: str | None = None  # An agent that is alone makes its own.
     # The descriptor that rank 0 gets as its standard input. With None, that comes over the link.
     input: int | None = 0
     is_mpirun: bool = False  # The one process to start is mpirun, and the ranks are its own.
@@ -46,35 +42,3 @@ def read_order(fields: Mapping[str, Any]) -> Order:
         placements=[Placement(**each) for each in fields["placements"]],
         folder=from_wire(fields["folder"]),
     )
-
-
-def make_order(job: Job) -> Order:
-    order = Order(job.command, job.environment, job.placements, job.grace_seconds, new_secret())
-    if job.mpi is not None:
-        return order._replace(placements=job.placements[:1], is_mpirun=True)
-    if job.route is None:
-        return order
-    return order._replace(
-        folder=_working_folder(),
-        umask=_umask(),
-        user=user_name(),
-        scheduler=job.route.scheduler,
-        assigned=job.assigned,
-        silence_seconds=job.route.silence_seconds,
-    )
-
-
-def _working_folder() -> str:
-    """As the user named it: a link such as /home may lead to a different place on each host."""
-    try:
-        folder = os.getcwd()
-    except OSError:
-        raise LaunchError("the current folder has been removed. Change to one that every host has.") from None
-    named = os.environ.get("PWD", "")
-    return named if os.path.isabs(named) and os.path.realpath(named) == folder else folder
-
-
-def _umask() -> int:
-    """os.umask reads it only by changing it, which the caller's other threads would see."""
-    with open("/proc/self/status", "rb") as status:
-        return next((int(line.split()[1], 8) for line in status if line.startswith(b"Umask:")), 0o022)

@@ -15,8 +15,7 @@ from typing import TextIO
 from halay._errors import notice
 from halay._launch.job import Job, LaunchError
 from halay._launch.lines import Log, Screen
-from halay._launch.link import Kind
-from halay._launch.mpi_output import MPIRUN
+from halay._launch.link import MPIRUN, Kind
 
 _STREAMS = {Kind.STDOUT: "stdout", Kind.STDERR: "stderr"}
 _BLOCKED_CHECK_MILLISECONDS = 200

@@ -3,7 +3,6 @@
 import errno
 import os
 import re
-import shutil
 from collections.abc import Mapping, Sequence
 
 from halay._launch.blame import Failure
@@ -24,6 +23,8 @@ def enter_folder(host: str, folder: str) -> Failure | None:
 
 def check_command(host: str, command: Sequence[str], environment: Mapping[str, str]) -> Failure | None:
     """The exit codes are those that a shell or Python would have given."""
+    import shutil  # A job on this machine alone starts sooner without it.
+
     program = command[0]
     if not shutil.which(program, path=os.pathsep.join(os.get_exec_path(environment))):
         number = errno.EACCES if os.sep in program and os.path.exists(program) else errno.ENOENT

@@ -11,7 +11,6 @@ from halay._launch.hostfile import read_hostfile
 from halay._launch.hosts import Host, Seating, is_this_machine, needs_no_login, parse_hosts, place
 from halay._launch.job import Destination, LaunchError, Route, Share, Way, list_hosts
 from halay._launch.schedulers import Allocation, read_allocation
-from halay._launch.srun import read_shares
 
 EXAMPLE = "as in: horovodrun -np 2 python train.py"
 # How long a host may take to answer. A busy controller makes srun wait for a while.
@@ -38,6 +37,8 @@ def lay_out(flags: Mapping[str, Any], environment: Mapping[str, str], settings: 
     is_here = is_here or all(map(needs_no_login, hosts))
     shares: dict[str, Share] = {}
     if way is Way.SRUN and not flags.get("--dry-run") and not (is_here and (listed or size)):
+        from halay._launch.srun import read_shares  # Other jobs start sooner without it.
+
         shares = read_shares(environment)
         allocation = read_allocation(environment, {node: share.resources for node, share in shares.items()})
         hosts = _choose_hosts(listed, size, allocation, environment)

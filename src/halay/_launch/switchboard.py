@@ -11,6 +11,7 @@ import shlex
 import time
 from collections.abc import Callable
 
+from halay._control.messages import new_secret
 from halay._launch.blame import Failure, signal_name
 from halay._launch.channel import Channel
 from halay._launch.connection import Connection, HostError, Phase
@@ -39,7 +40,7 @@ def main(link: int) -> None:
             if frame.kind is Kind.CALL:
                 call.append(pack(*frame))
             elif order is None:
-                order = read_order(frame.fields())
+                order = read_order(frame.fields())._replace(secret=new_secret())
             else:
                 Switchboard(Channel(link, link), reader, order, read_route(frame.fields()), call).run(frames)
                 return
