@@ -56,7 +56,7 @@ def test_local_entries_make_one_host(flags, size):
         ("-np 2 --output-filename '' x", "--output-filename takes a path"),
         ("-np 2", "no command"),
         ("-np 2 --gloo --mpi x", "exclude each other"),
-        ("-np 2 --mpi --mpi-args \"'\" x", "--mpi-args takes arguments"),
+        ('-np 2 --mpi --mpi-args "\'" x', "--mpi-args takes arguments"),
         ("-H a.test --hostfile f x", "both a host list"),
         ("-H a.test -p 70000 x", "-p takes a port"),
         ("-H a.test -i /no/such/key x", "cannot read the SSH identity file /no/such/key"),
@@ -86,7 +86,9 @@ def test_missing_features_are_refused_by_name(flag):
 
 
 def test_what_has_no_effect_gets_one_line_for_each_reason():
-    line = "-np 2 --gloo -p 22 --tcp --mpi-args=-v --network-interface eth0 --cycle-time-ms 1 --no-timeline-mark-cycles x"
+    line = (
+        "-np 2 --gloo -p 22 --tcp --mpi-args=-v --network-interface eth0 --cycle-time-ms 1 --no-timeline-mark-cycles x"
+    )
     variables = ["AUTOTUNE", "TIMELINE", "TYPO", "RANK", "START_TIMEOUT", "DYNAMIC_PROCESS_SETS"]
     _, notices = job_for(line, **{f"HOROVOD_{name}": "1" for name in variables})
     assert [text.partition(":")[0] for text in notices] == [
