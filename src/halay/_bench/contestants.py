@@ -7,15 +7,18 @@ import importlib.util
 import socket
 import struct
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from halay._bench import mpi
+from halay._bench import mpi, spread
+from halay._bench.hosts import INTERFACE, NoHosts, Prefix
 from halay._config import usable_cores
 from halay._version import VERSION
 
 TRAINING_PARTS = ("training", "tape", "fit")  # PyTorch, then TensorFlow's two styles
-PARTS = ("allreduce", *TRAINING_PARTS)
+ONE_HOST_PARTS = ("allreduce", *TRAINING_PARTS)
+PARTS = (*ONE_HOST_PARTS, "hosts")
+TCP = "TCP"
 PEERS = ("gloo", *mpi.FAMILIES, "mirrored")
 _INSTALL_EXTRA = 'In Halay\'s source folder, run: pip install ".[bench]"'
 _TENSORFLOW_ENVIRONMENT = {
@@ -24,6 +27,8 @@ _TENSORFLOW_ENVIRONMENT = {
     "CUDA_VISIBLE_DEVICES": "",
     "no_grpc_proxy": "127.0.0.1",
 }
+# Nothing else listens on the benchmark's own hosts, so any port is free.
+_FIRST_PORT = 20000
 _SIOCGIFFLAGS, _IFF_UP, _IFF_LOOPBACK = 0x8913, 0x1, 0x8
 
 
@@ -54,7 +59,7 @@ class Absence:
 def line_up(ranks: int, parts: Collection[str], peers: Collection[str]) -> tuple[list[Contestant], list[Absence]]:
     """The contestants that this machine can run, Halay's first, and those that it can't."""
     launcher = (sys.executable, "-m", "halay", "run", "-np", str(ranks))
-    allreduce, training, tape, fit = (tuple({part} & set(parts)) for part in PARTS)
+    allreduce, training, tape, fit = (tuple({part} & set(parts)) for part in ONE_HOST_PARTS)
     present: list[Contestant] = []
     absent: list[Absence] = []
 
@@ -76,6 +81,17 @@ def line_up(ranks: int, parts: Collection[str], peers: Collection[str]) -> tuple
     if tape or fit:
         _add_tensorflow(tape + fit, "mirrored" in peers, launcher, present, absent)
     return [contestant for contestant in present if contestant.parts], absent
+
+
+def line_up_on_hosts(hosts: Sequence[Prefix], ranks_per_host: int, peers: Collection[str]) -> list[Contestant]:
+    if not (torch := _installed_version("torch")):
+        raise NoHosts(f"PyTorch is not installed. {_INSTALL_EXTRA}")
+    halay, gloo, tcp = (spread.launcher(hosts, ranks_per_host, _FIRST_PORT + 100 * number) for number in range(3))
+    parts = ("allreduce", "training")
+    present = [Contestant("halay.torch", Role.HALAY, "halay.torch", parts, VERSION, halay)]
+    if "gloo" in peers:
+        present.append(Contestant("Gloo", Role.PEER, "gloo", parts, torch, gloo, {"GLOO_SOCKET_IFNAME": INTERFACE}))
+    return [*present, Contestant(TCP, Role.REFERENCE, "tcp", ("allreduce",), "", tcp)]
 
 
 def _add_tensorflow(

@@ -3,11 +3,9 @@
 import contextlib
 import json
 import os
-import secrets
 import select
 import signal
 import socket
-import struct
 import subprocess
 import sys
 import tempfile
@@ -16,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from halay._bench.contestants import Contestant
+from halay._bench.rank import socket_in
 
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 _SECONDS_TO_EXIT = 5.0
@@ -40,11 +39,11 @@ class Job:
         """Returns at once, so that several jobs can do their imports at the same time."""
         folder = self._resources.enter_context(tempfile.TemporaryDirectory(prefix="halay-bench-"))
         self._log = Path(folder, "output")
-        address = f"halay-bench-{secrets.token_hex(16)}"
         self._listener = self._resources.enter_context(socket.socket(socket.AF_UNIX))
-        self._listener.bind(f"\0{address}")
+        with socket_in(Path(folder)) as address:
+            self._listener.bind(address)
         self._listener.listen(self._ranks)
-        command = [sys.executable, "-P", "-m", "halay._bench.rank", self._contestant.backend, address, folder]
+        command = [sys.executable, "-P", "-m", "halay._bench.rank", self._contestant.backend, folder]
         environment = {**os.environ, **_ONE_THREAD, **self._contestant.environment, "TMPDIR": folder}
         if aliases := self._contestant.library_aliases:
             for name, library in aliases.items():
@@ -68,12 +67,7 @@ class Job:
         deadline = time.monotonic() + self._timeout
         while len(self._connections) < self._ranks:
             self._wait_for([self._listener], deadline)
-            connection, _ = self._listener.accept()
-            credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("iII"))
-            if struct.unpack("iII", credentials)[1] == os.geteuid():
-                self._connections.append(connection)
-            else:
-                connection.close()
+            self._connections.append(self._listener.accept()[0])
         sizes = set(self._collect(deadline))
         if sizes != {self._ranks}:
             raise JobFailure(

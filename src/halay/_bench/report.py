@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from halay._bench.contestants import Role
 from halay._bench.figures import Figure
-from halay._bench.run import Results
+from halay._bench.run import BetweenHosts, Plan, Results
 from halay._bench.sizes import format_size
 from halay._bench.training import STYLES, TrainingResult
 
@@ -19,18 +19,19 @@ def as_json(results: Results) -> str:
 
 def as_text(results: Results) -> str:
     plan, machine = results.plan, results.machine
-    versions = [
+    versions = dict.fromkeys(
         f"{each.name} ({each.version})" if each.version not in each.name else each.name
-        for each in results.contestants
+        for each in [*results.contestants, *(results.hosts.contestants if results.hosts else [])]
         if each.role is not Role.REFERENCE
-    ]
+    )
     paragraphs = [
         f"{plan.ranks} ranks on {machine.cores} cores of {machine.processor}, {machine.system}, "
         f"Python {machine.python}. Medians of {plan.repeats} repeats.\n{', '.join(versions)}".rstrip(),
         *_allreduce_paragraphs(results),
         *_training_paragraphs(results),
+        *(_hosts_paragraphs(results.hosts, plan) if results.hosts else []),
         "\n".join(f"Not measured: {absence.key}: {absence.reason}" for absence in results.absent),
-        "\n".join(f"Failed: {name}: {reason}" for name, reason in results.failures.items()),
+        "\n".join(f"Failed: {name}: {reason}" for name, reason in results.all_failures().items()),
     ]
     return "\n\n".join(filter(None, paragraphs))
 
@@ -60,12 +61,42 @@ def _training_paragraphs(results: Results) -> Iterator[str]:
             yield _training_table(rows)
 
 
+def _hosts_paragraphs(results: BetweenHosts, plan: Plan) -> Iterator[str]:
+    yield f"Two hosts of {plan.ranks} ranks each on this machine, over a link of {plan.link_megabits:,} Mbit/s."
+    if rows := results.allreduce:
+        yield 'Allreduce, in milliseconds. "TCP" only sends that much in both directions at once: the link\'s limit.'
+        yield _table((row.contestant, format_size(row.size), _number(row.seconds.median * 1e3)) for row in rows)
+    if ratios := results.allreduce_ratios:
+        yield f"Each one's time divided by that of {ratios[0].compared_with}, which is the faster above 1."
+        yield _table((row.contestant, format_size(row.size), _with_range(row.ratio)) for row in ratios)
+    if shares := [row for row in results.link_shares if row.size == max(plan.link_sizes)]:
+        yield f"The share of the link that each one reaches at {format_size(shares[0].size)}."
+        yield _table(
+            (row.contestant, column, f"{figure.median:.1%}")
+            for row in shares
+            for column, figure in (("of the limit", row.of_limit), ("of the nominal rate", row.of_nominal_rate))
+        )
+    if steps := results.training:
+        remarks = dict.fromkeys(f"{row.contestant} {row.remark}" for row in steps if row.remark)
+        yield "\n".join(["A training step in PyTorch, in milliseconds.", *remarks])
+        cells = [(row.contestant, row.model, _number(row.seconds_together.median * 1e3)) for row in steps]
+        yield _table(
+            cells + [("step alone", model, _number(time * 1e3)) for model, time in _times_alone(steps).items()]
+        )
+    if slower := results.step_ratios:
+        yield f"Each one's step time divided by that of {slower[0].compared_with}, which is the faster above 1."
+        yield _table((row.contestant, row.model, _with_range(row.ratio)) for row in slower)
+
+
 def _training_table(rows: Sequence[TrainingResult]) -> str:
     cells = [(row.contestant, row.model, _with_range(row.efficiency)) for row in rows]
-    for model in dict.fromkeys(row.model for row in rows):
-        alone = Figure.of([row.seconds_alone.median for row in rows if row.model == model])
-        cells.append(("step alone", model, f"{_number(alone.median * 1e3)} ms"))
+    cells += [("step alone", model, f"{_number(time * 1e3)} ms") for model, time in _times_alone(rows).items()]
     return _table(cells)
+
+
+def _times_alone(rows: Sequence[TrainingResult]) -> dict[str, float]:
+    models = dict.fromkeys(row.model for row in rows)
+    return {each: Figure.of([row.seconds_alone.median for row in rows if row.model == each]).median for each in models}
 
 
 def _number(value: float) -> str:

@@ -4,13 +4,15 @@ import os
 import platform
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from halay._bench.allreduce import AllreduceRatio, AllreduceResult, compare_with_first, measure_allreduce
 from halay._bench.contest import open_contest
-from halay._bench.contestants import TRAINING_PARTS, Absence, Contestant, line_up
+from halay._bench.contestants import TRAINING_PARTS, Absence, Contestant, line_up, line_up_on_hosts
+from halay._bench.hosts import NoHosts, two_hosts
+from halay._bench.link import LinkShare, StepRatio, compare_steps, link_shares
 from halay._bench.sizes import format_size
 from halay._bench.training import STYLES, TrainingResult, measure_training
 from halay._config import usable_cores
@@ -26,6 +28,8 @@ class Plan:
     repeats: int
     turn_seconds: float
     timeout: float
+    link_sizes: list[int]
+    link_megabits: int
 
 
 @dataclass(frozen=True)
@@ -36,29 +40,64 @@ class Machine:
     python: str
 
 
-@dataclass
-class Results:
-    plan: Plan
-    machine: Machine
+@dataclass(kw_only=True)
+class Measurements:
+    """Those of one contest."""
+
     contestants: list[Contestant]
-    absent: list[Absence]
+    absent: list[Absence] = field(default_factory=list)
     failures: dict[str, str] = field(default_factory=dict)
     allreduce: list[AllreduceResult] = field(default_factory=list)
     allreduce_ratios: list[AllreduceRatio] = field(default_factory=list)
     training: list[TrainingResult] = field(default_factory=list)
 
 
+@dataclass(kw_only=True)
+class BetweenHosts(Measurements):
+    link_shares: list[LinkShare] = field(default_factory=list)
+    step_ratios: list[StepRatio] = field(default_factory=list)
+
+
+@dataclass(kw_only=True)
+class Results(Measurements):
+    plan: Plan
+    machine: Machine
+    hosts: BetweenHosts | None = None
+
+    def all_failures(self) -> dict[str, str]:
+        between = {} if self.hosts is None else self.hosts.failures
+        return self.failures | {f"{name} on two hosts": reason for name, reason in between.items()}
+
+
 def run(plan: Plan) -> Results:
-    results = Results(plan, _describe_machine(), *line_up(plan.ranks, plan.parts, plan.peers))
-    if not results.contestants:
-        return results
+    present, absent = line_up(plan.ranks, plan.parts, plan.peers)
+    results = Results(plan=plan, machine=_describe_machine(), contestants=present, absent=absent)
+    if present:
+        _measure(results, plan, plan.ranks, plan.sizes if "allreduce" in plan.parts else [])
+    if "hosts" in plan.parts:
+        try:
+            results.hosts = _measure_between_hosts(plan)
+        except NoHosts as reason:
+            results.absent.append(Absence("hosts", str(reason)))
+    return results
+
+
+def _measure_between_hosts(plan: Plan) -> BetweenHosts:
+    with two_hosts(plan.link_megabits) as hosts:
+        results = BetweenHosts(contestants=line_up_on_hosts(hosts, plan.ranks, plan.peers))
+        _measure(results, plan, len(hosts) * plan.ranks, plan.link_sizes, where=", on two hosts")
+    results.link_shares = link_shares(results.allreduce, plan.link_megabits)
+    results.step_ratios = compare_steps(results.training)
+    return results
+
+
+def _measure(results: Measurements, plan: Plan, ranks: int, sizes: Sequence[int], where: str = "") -> None:
     names = ", ".join(contestant.name for contestant in results.contestants)
-    print(f"Starting {plan.ranks} ranks each of {names}", file=sys.stderr)
-    sizes = plan.sizes if "allreduce" in plan.parts else []
+    print(f"Starting {ranks} ranks each of {names}{where}", file=sys.stderr)
     entered = {part for contestant in results.contestants for part in contestant.parts}
     trainings = [(part, model) for part in TRAINING_PARTS if part in entered for model in plan.models]
     progress = _Progress(len(sizes) + len(trainings), plan.repeats)
-    with open_contest(results.contestants, plan.ranks, plan.timeout) as contest:
+    with open_contest(results.contestants, ranks, plan.timeout) as contest:
         for size in sizes:
             on_repeat = progress.next_stage(f"allreduce of {format_size(size)}")
             results.allreduce += measure_allreduce(contest, size, plan.repeats, plan.turn_seconds, on_repeat)
@@ -71,12 +110,13 @@ def run(plan: Plan) -> Results:
     results.allreduce = [row for row in results.allreduce if row.contestant not in contest.failures]
     results.allreduce_ratios = compare_with_first(results.allreduce)
     results.training = [row for row in results.training if row.contestant not in contest.failures]
-    return results
 
 
 def memory_needed(plan: Plan) -> int:
     """An upper bound in bytes. One contestant holds buffers at a time, and a peer may make two copies."""
-    return 3 * plan.ranks * max(plan.sizes) if "allreduce" in plan.parts else 0
+    on_one_host = max(plan.sizes) if "allreduce" in plan.parts else 0
+    on_two_hosts = 2 * max(plan.link_sizes) if "hosts" in plan.parts else 0
+    return 3 * plan.ranks * max(on_one_host, on_two_hosts)
 
 
 def memory_installed() -> int:

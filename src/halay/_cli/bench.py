@@ -12,7 +12,7 @@ from types import FrameType
 from halay._bench.contestants import PARTS, PEERS
 from halay._bench.report import as_json, as_text
 from halay._bench.run import Plan, memory_installed, memory_needed, run
-from halay._bench.sizes import format_size, parse_size
+from halay._bench.sizes import parse_size
 from halay._bench.training import MODELS
 from halay._errors import notice
 
@@ -24,18 +24,20 @@ def main(arguments: list[str]) -> int:
     options = parser.parse_args(arguments)
     plan = Plan(
         ranks=options.ranks,
-        parts=options.parts,
+        parts=options.parts or list(PARTS),
         peers=list(PEERS) if options.peers is None else [peer for peer in options.peers if peer != "none"],
         sizes=options.sizes,
         models=options.models,
         repeats=options.repeats,
         turn_seconds=options.turn_seconds,
         timeout=options.timeout,
+        link_sizes=options.link_sizes,
+        link_megabits=options.link_mbit,
     )
     if memory_needed(plan) > memory_installed():
         parser.error(
-            f"{format_size(max(plan.sizes))} on {plan.ranks} ranks needs more memory than this machine has. "
-            "Choose smaller --sizes"
+            f"the largest allreduce needs {memory_needed(plan) >> 20:,} MiB, which is more memory than there is. "
+            "Choose smaller --sizes or --link-sizes"
         )
     with _signals_unwind():
         results = run(plan)
@@ -46,8 +48,8 @@ def main(arguments: list[str]) -> int:
         except OSError as error:
             notice(f"can't write {options.json}: {error.strerror}. Give --json another path.")
             return 1
-    named_but_absent = {absence.key for absence in results.absent} & set(options.peers or ())
-    return int(bool(results.failures or named_but_absent or not results.contestants))
+    named_but_absent = {absence.key for absence in results.absent} & {*(options.peers or ()), *(options.parts or ())}
+    return int(bool(results.all_failures() or named_but_absent or not (results.contestants or results.hosts)))
 
 
 @contextlib.contextmanager
@@ -87,11 +89,13 @@ def _parser() -> argparse.ArgumentParser:
         metavar="N",
         type=_at_least(2),
         default=2,
-        help="ranks (default: 2)",
+        help="ranks on a host (default: 2)",
     )
-    add("--parts", "LIST", _some_of(PARTS), ",".join(PARTS), "what to measure")
+    add("--parts", "LIST", _some_of(PARTS), None, f"what to measure, of {','.join(PARTS)} (default: all that can be)")
     add("--peers", "LIST", _some_of((*PEERS, "none")), None, f"{','.join(PEERS)} or none (default: all found)")
     add("--sizes", "LIST", _sizes, "4,4KiB,64KiB,1MiB,16MiB,128MiB", "bytes in an allreduce")
+    add("--link-sizes", "LIST", _sizes, "4,1MiB,64MiB", "bytes in an allreduce between hosts")
+    add("--link-mbit", "N", _at_least(1), "1000", "the rate of the link between the hosts, in Mbit/s")
     add("--models", "LIST", _some_of(MODELS), ",".join(MODELS), "models to train")
     add("--repeats", "N", _at_least(1), "7", "turns that each contestant gets at each size and model")
     add("--turn-seconds", "SECONDS", _seconds, "0.2", "about how long a turn's timed part lasts")

@@ -1,5 +1,20 @@
 """What runs inside the ranks of a contestant."""
 
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+
+@contextlib.contextmanager
+def socket_in(folder: Path) -> Iterator[str]:
+    """The address of a job's socket. A file is seen from every network namespace, but its path may be too long."""
+    descriptor = os.open(folder, os.O_PATH)
+    try:
+        yield f"/proc/self/fd/{descriptor}/socket"
+    finally:
+        os.close(descriptor)
+
 
 class WrongResult(Exception):
     """A contestant computed something other than what was asked."""

@@ -10,7 +10,7 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from halay._bench.rank import Unsupported, WrongResult
+from halay._bench.rank import Unsupported, WrongResult, socket_in
 from halay._bench.rank.allreduce import time_allreduce
 from halay._bench.rank.backends import BACKENDS, Backend
 from halay._bench.rank.blocks import Blocks
@@ -44,9 +44,10 @@ class Tasks:
         self._blocks.check_weights()
 
 
-def main(backend_name: str, address: str, folder: Path) -> None:
+def main(backend_name: str, folder: Path) -> None:
     connection = socket.socket(socket.AF_UNIX)
-    connection.connect(f"\0{address}")
+    with socket_in(folder) as address:
+        connection.connect(address)
     requests: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(connection, requests, folder), daemon=True).start()
 
@@ -76,4 +77,4 @@ def _listen(connection: socket.socket, requests: "queue.SimpleQueue[dict[str, An
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], sys.argv[2], Path(sys.argv[3]))
+    main(sys.argv[1], Path(sys.argv[2]))

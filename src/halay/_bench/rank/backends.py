@@ -5,6 +5,7 @@ import os
 import re
 import socket
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from halay._bench.hosts import ADDRESSES
 from halay._bench.rank.blocks import Blocks
 from halay._bench.rank.lockstep import Lockstep
 from halay._config import read_settings
@@ -141,6 +143,37 @@ class Copy(Backend):
         return partial(values.copy().data.__setitem__, slice(None), values.data)
 
 
+class Tcp(Backend):
+    """The ranks of two hosts send each other one buffer's worth, in both directions at once: the link's limit."""
+
+    exchanges = False
+
+    def __init__(self, folder: Path) -> None:
+        self.rank, self.size = _placement()
+        host, self._local_rank = divmod(self.rank, self.size // 2)
+        with socket.create_server((ADDRESSES[host], 0)) as server:
+            ports = Lockstep(folder / "ports", self.rank, self.size).gather(server.getsockname()[1])
+            partner = (ADDRESSES[0], ports[self._local_rank])
+            self._connection = socket.create_connection(partner) if host else server.accept()[0]
+        self._connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+        self._sender = ThreadPoolExecutor(1)
+
+    def bind_allreduce(self, values: Values) -> Callable[[], object]:
+        share = np.array_split(values.view(np.uint8), self.size // 2)[self._local_rank]
+        arriving = share.copy()
+
+        def swap() -> None:
+            sending = self._sender.submit(self._connection.sendall, share.data)
+            rest = arriving.data
+            while len(rest):
+                if not (count := self._connection.recv_into(rest, 0, socket.MSG_WAITALL)):
+                    raise ConnectionError("the other host closed the connection")
+                rest = rest[count:]
+            sending.result()
+
+        return swap
+
+
 class Control(Backend):
     """Trains with no exchange, and so shows the error of the method itself."""
 
@@ -220,6 +253,7 @@ BACKENDS: dict[str, Callable[[Path], Backend]] = {
     "gloo": Gloo,
     "mpi": Mpi,
     "copy": Copy,
+    "tcp": Tcp,
     "control": Control,
     "halay.tensorflow": HalayTensorFlow,
     "mirrored": Mirrored,

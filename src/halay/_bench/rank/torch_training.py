@@ -45,10 +45,12 @@ class TorchBlocks(Blocks):
         self._together = _Trainer(
             *backend.distribute(hooked, _sgd(hooked)), (lambda: None) if backend.exchanges else lockstep.wait
         )
-        self._together.step(self._batch)
-        if backend.exchanges:
-            self._check_gradients([_batch_of(rank, input_shape) for rank in range(backend.size)])
-        self._together.step(self._batch)  # DDP rebuilds its buckets in its second step
+        # Contestants plan their buckets from the first step, so a later one may go another way.
+        for _ in range(3):
+            plain.load_state_dict(hooked.state_dict())
+            self._together.step(self._batch)
+            if backend.exchanges:
+                self._check_gradients([_batch_of(rank, input_shape) for rank in range(backend.size)])
 
     def _train(self, together: bool, steps: int, after_step: AfterStep) -> None:
         trainer = self._together if together else self._alone
@@ -63,7 +65,8 @@ class TorchBlocks(Blocks):
         return time.process_time() - time.thread_time()
 
     def _check_gradients(self, batches: list[Batch]) -> None:
-        """The first step's gradients must be those of one process on all the ranks' batches."""
+        """The last step's gradients must be those of one process on all the ranks' batches."""
+        self._alone.optimizer.zero_grad()
         for batch in batches:
             (_loss(self._alone.model, batch) / len(batches)).backward()
         pairs = zip(self._alone.model.named_parameters(), self._together.model.parameters(), strict=True)
