@@ -29,7 +29,7 @@ def slots(hosts):
 
 def open_mpi(rig, hosts, *words, **variables):
     command = ["mpirun.openmpi", "-np", str(len(hosts)), "-H", slots(hosts), *HOROVODS_FLAGS.split()]
-    command += ["-mca", "mpi_yield_when_idle", "1", "-mca", "btl_tcp_if_include", "10.77.0.0/24"]
+    command += ["-mca", "mpi_yield_when_idle", "1"]
     command += [word for name in ("OMP_NUM_THREADS", *variables) for word in ("-x", name)]
     return launch(rig, *command, *scenario(*words), host="node1", **variables)
 
@@ -56,6 +56,12 @@ def test_open_mpi(cluster, hosts):
 @pytest.mark.parametrize("hosts", ["111", pytest.param("112", marks=slow)])
 def test_gloo_can_be_chosen(cluster, hosts):
     check_success(open_mpi(cluster, hosts, "tour", HOROVOD_CPU_OPERATIONS="gloo"), hosts, TOUR)
+
+
+def test_a_sites_choice_of_interfaces_stands(cluster, tmp_path):
+    (tmp_path / ".openmpi").mkdir()
+    (tmp_path / ".openmpi/mca-params.conf").write_text("btl_tcp_if_include = 10.77.0.0/24\n")
+    check_success(open_mpi(cluster, "12", "once", HOME=str(tmp_path)), "12", mpi=True)
 
 
 def test_open_mpi_needs_mpi4py_between_hosts(cluster, tmp_path):
@@ -117,9 +123,10 @@ def test_a_failed_rank_ends_the_job(cluster, hosts, words, code):
     assert [cluster.run(["ls", "/dev/shm"], host) for host in cluster.hosts[:2]] == ["", ""]
 
 
-@pytest.mark.parametrize(("hosts", "how"), [("11", "exit"), pytest.param("12", "raise", marks=slow)])
-def test_a_failed_rank_ends_the_job_under_mpich(cluster, tmp_path, hosts, how):
-    assert mpich(cluster, hosts, "fail", how, **without_mpi4py(tmp_path)).returncode
+@pytest.mark.parametrize(("hosts", "how", "code"), [("11", "exit", 7), pytest.param("12", "raise", 1, marks=slow)])
+def test_a_failed_rank_ends_the_job_under_mpich(cluster, tmp_path, hosts, how, code):
+    result = mpich(cluster, hosts, "fail", how, **without_mpi4py(tmp_path))
+    assert result.returncode == code and ("ZeroDivisionError" in result.stderr) == (how == "raise")
     wait_until_empty(cluster)
 
 

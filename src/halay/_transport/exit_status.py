@@ -5,11 +5,17 @@ ends the job.
 """
 
 import builtins
+import contextlib
 import functools
 import sys
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
+
+from halay._errors import HorovodInternalError, MismatchError
+
+_GIVE_WAY_SECONDS = 2.0
 
 _status = 0
 
@@ -35,6 +41,16 @@ def watch() -> None:
 def status() -> int:
     """For exit handlers. A `raise SystemExit(1)` goes unseen, and counts as 0."""
     return _status or int(hasattr(sys, "last_value"))
+
+
+def prepare_to_abort() -> None:
+    """mpirun reports the first failure that it sees, so a rank that failed because of another gives way."""
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            stream.flush()
+    error = getattr(sys, "last_value", None)
+    if isinstance(error, HorovodInternalError) and not isinstance(error, MismatchError):
+        time.sleep(_GIVE_WAY_SECONDS)
 
 
 def _noting(leave: Callable[..., object]) -> Callable[..., None]:

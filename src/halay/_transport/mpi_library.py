@@ -5,16 +5,13 @@ import ctypes
 import importlib.util
 import os
 import sys
-import time
 from typing import Any
 
-from halay._config import Launcher, find_launcher
-from halay._errors import HorovodInternalError, MismatchError
+from halay._config import Launcher, find_launcher, read_settings
 from halay._transport import exit_status
+from halay._transport.mpi_interfaces import avoid_bridges
 
 _FIX = "Install it with `pip install mpi4py`, or build it for your MPI with `pip install --no-binary mpi4py mpi4py`."
-# mpirun reports the first exit that it sees, which should be that of the rank that failed first.
-_GIVE_WAY_SECONDS = 1.0
 
 _user: int | None = None  # The process that uses MPI. A forked child must leave it alone.
 _is_ours = False
@@ -42,6 +39,8 @@ def load() -> Any:
         if is_open_mpi != (launcher is Launcher.OPEN_MPI):
             raise MpiUnavailableError(f"The job was started by {launcher.value}, but mpi4py uses {library}. {_FIX}")
     if not mpi.Is_initialized():
+        if launcher is Launcher.OPEN_MPI and (placement := read_settings().placement).local_size != placement.size:
+            avoid_bridges()
         _start(mpi)
         _is_ours = True
     exit_status.watch()
@@ -92,10 +91,9 @@ def _finish() -> None:
         return
     # Finalize waits for every rank. After a failure the launcher should end them instead.
     if status := exit_status.status() or int(bool(_abandoned)):
-        error = getattr(sys, "last_value", None)
-        if isinstance(error, HorovodInternalError) and not isinstance(error, MismatchError):
-            time.sleep(_GIVE_WAY_SECONDS)
-        if not _is_ours:
+        exit_status.prepare_to_abort()
+        # Open MPI takes the exit itself as the sign, and is quieter that way.
+        if not _is_ours or find_launcher() is not Launcher.OPEN_MPI:
             importlib.import_module("mpi4py.run").set_abort_status(status)
     elif _is_ours:
         sys.modules["mpi4py.MPI"].Finalize()

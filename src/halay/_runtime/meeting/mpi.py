@@ -34,9 +34,8 @@ def open_communicator(settings: Settings, given: Any, among: Sequence[int]) -> A
             _check_world(mpi, settings)
         except mpi_library.MpiUnavailableError as error:
             if given is None and settings.launcher is Launcher.MPICH and pmi.is_offered(settings):
-                pmi.sign_on(settings)
-                if is_needed and settings.uses_mpi and settings.placement.rank == 0:
-                    notice(f"using Gloo between hosts, not MPI. {error}")
+                is_news = is_needed and settings.uses_mpi and settings.placement.rank == 0
+                pmi.sign_on(settings, f"using Gloo between hosts. {error}" if is_news else "")
             elif is_needed:
                 raise
             return None

@@ -5,6 +5,7 @@ is where, and the ranks then meet at a port.
 """
 
 import atexit
+import contextlib
 import dataclasses
 import os
 import socket
@@ -14,7 +15,7 @@ from halay._config import Settings
 from halay._control.messages import new_secret
 from halay._control.patience import TICK_SECONDS, StartWatch
 from halay._control.seating import Card, Seat
-from halay._errors import HorovodInternalError
+from halay._errors import HorovodInternalError, notice
 from halay._runtime.meeting import port
 from halay._transport import exit_status
 
@@ -27,6 +28,7 @@ class _Line:
         self.owner = os.getpid()
         self._settings = settings
         self._socket = socket.socket(fileno=os.dup(int(settings.launcher_variables["PMI_FD"])))
+        self._socket.settimeout(TICK_SECONDS)
         self.has_shared = False
         self.ask("init", pmi_version=1, pmi_subversion=1)
         self._store = self.ask("get_my_kvsname")["kvsname"]
@@ -37,10 +39,12 @@ class _Line:
     def get(self, key: str) -> str:
         return self.ask("get", kvsname=self._store, key=f"halay-{key}")["value"]
 
-    def ask(self, command: str, **fields: object) -> dict[str, str]:
+    def tell(self, command: str, **fields: object) -> None:
         request = " ".join(f"{name}={value}" for name, value in {"cmd": command, **fields}.items())
-        self._socket.settimeout(TICK_SECONDS)
         self._socket.sendall(f"{request}\n".encode(), socket.MSG_NOSIGNAL)
+
+    def ask(self, command: str, **fields: object) -> dict[str, str]:
+        self.tell(command, **fields)
         watch, line = StartWatch(self._settings, "init()"), b""
         while not line.endswith(b"\n"):
             try:
@@ -70,12 +74,14 @@ def is_offered(settings: Settings) -> bool:
         return False
 
 
-def sign_on(settings: Settings) -> _Line:
-    """From now on, mpiexec ends the job if this process fails."""
+def sign_on(settings: Settings, remark: str = "") -> _Line:
+    """From now on, mpiexec ends the job if this process fails. `remark` is printed the first time."""
     global _line
     if _line is None:
         _line = _Line(settings)
         exit_status.watch()
+        if remark:
+            notice(remark)
     return _line
 
 
@@ -100,5 +106,11 @@ def take_seat(settings: Settings, among: Sequence[int], card: Card, occasion: st
 
 @atexit.register  # On import, so that it runs after the session's end.
 def _sign_off() -> None:
-    if _line is not None and _line.owner == os.getpid() and not exit_status.status():
-        _line.ask("finalize")
+    if _line is None or _line.owner != os.getpid():
+        return
+    with contextlib.suppress(OSError):
+        if status := exit_status.status():
+            exit_status.prepare_to_abort()
+            _line.tell("abort", exitcode=status)
+        else:
+            _line.ask("finalize")

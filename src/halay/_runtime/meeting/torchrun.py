@@ -61,7 +61,7 @@ def _chair(store: Any, board: str, settings: Settings, members: Sequence[int], c
 @functools.cache  # A server must stay up for as long as another rank may read from it.
 def _open_store(host: str, port: int, is_server: bool, seconds: float) -> Any:
     try:
-        from torch.distributed import TCPStore
+        from torch.distributed import TCPStore  # type: ignore[attr-defined, unused-ignore]
     except ImportError as error:
         raise ImportError("With RANK, WORLD_SIZE and MASTER_ADDR set, Halay needs PyTorch. Install it.") from error
 
