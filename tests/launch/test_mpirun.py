@@ -61,6 +61,12 @@ def test_nothing_outlives_the_launcher(cluster, environment, ending):
         wait_until_empty(cluster)
 
 
+def test_a_script_that_imports_mpi4py_gets_the_mpi_that_started_it(cluster, environment):
+    command = [sys.executable, "-c", "from mpi4py import MPI; print(MPI.COMM_WORLD.size)"]
+    result = run_on(cluster, "--mpi", "-np", "2", *command, env=environment)
+    assert output_of(0, result.stdout) == output_of(1, result.stdout) == [b"2"]
+
+
 def test_a_function(cluster, environment):
     code = """if True:
     import halay, os

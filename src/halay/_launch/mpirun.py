@@ -41,9 +41,11 @@ def with_mpirun(job: Job, program: str, version: str) -> Job:
     environment |= thread_limits(environment, usable_cores(), max(each.local_size for each in job.placements))
     wrapper = []
     if re.search(r"Open ?(MPI|RTE)", version):
+        environment |= _mpi4py_settings("openmpi", environment)
         flags, settings = _for_open_mpi(job, environment)
         flags += [word for name in _names_to_pass(job, settings | environment) for word in ("-x", name)]
     elif "HYDRA" in version:
+        environment |= _mpi4py_settings("mpich", environment)
         flags, settings = _for_mpich(job, environment)
         wrapper = [sys.executable, "-P", "-m", "halay._launch.mpich_rank"]
         flags += ["-genvlist", ",".join(_names_to_pass(job, settings | environment))]
@@ -56,6 +58,11 @@ def with_mpirun(job: Job, program: str, version: str) -> Job:
     assert job.mpi is not None
     command = [program, "-np", str(len(job.placements)), *flags, *job.mpi.arguments, *wrapper, *job.command]
     return dataclasses.replace(job, command=command, environment=environment | settings, route=None)
+
+
+def _mpi4py_settings(family: str, environment: Mapping[str, str]) -> dict[str, str]:
+    """A script may import mpi4py itself, whose wheel would take whichever MPI it finds first."""
+    return {} if environment.keys() & {"MPI4PY_MPIABI", "MPI4PY_LIBMPI"} else {"MPI4PY_MPIABI": family}
 
 
 def _for_open_mpi(job: Job, environment: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
