@@ -10,6 +10,7 @@ those that the mark names. `--transport gloo` runs every other test of ranks on 
 """
 
 import inspect
+import itertools
 
 import pytest
 from hypothesis import settings
@@ -34,13 +35,22 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "transports(*names): run a test of ranks over each of these, or over all")
 
 
+def _jobs(metafunc, sizes):
+    """A test that runs everywhere runs on several hosts at its largest size, and at the others as a slow test."""
+    marker = metafunc.definition.get_closest_marker("transports")
+    transports = (marker.args or _TRANSPORTS) if marker else [metafunc.config.getoption("transport")]
+    for transport, size in itertools.product(transports, sizes):
+        if transport == "memory":
+            yield pytest.param(size, transport, id=f"np{size}")
+        elif size > 1:
+            marks = [pytest.mark.slow] if size < max(sizes) and "memory" in transports else []
+            yield pytest.param(size, transport, id=f"np{size}-{transport}", marks=marks)
+
+
 def pytest_generate_tests(metafunc):
     if marker := metafunc.definition.get_closest_marker("ranks"):
-        metafunc.fixturenames.append("_job_size")
-        metafunc.parametrize("_job_size", marker.args, ids=[f"np{size}" for size in marker.args])
-        if transports := metafunc.definition.get_closest_marker("transports"):
-            metafunc.fixturenames.append("_job_transport")
-            metafunc.parametrize("_job_transport", transports.args or _TRANSPORTS)
+        metafunc.fixturenames += ["_job_size", "_job_transport"]
+        metafunc.parametrize(("_job_size", "_job_transport"), list(_jobs(metafunc, marker.args)))
         if environments := marker.kwargs.get("environments"):
             metafunc.fixturenames.append("_job_environment")
             values = [tuple(variables.items()) for variables in environments.values()]
@@ -49,7 +59,7 @@ def pytest_generate_tests(metafunc):
 
 def environment_of(item):
     chosen = item.callspec.params if hasattr(item, "callspec") else {}
-    return chosen.get("_job_environment", ()), chosen.get("_job_transport", item.config.getoption("transport"))
+    return chosen.get("_job_environment", ()), chosen.get("_job_transport", "memory")
 
 
 def pytest_collection_modifyitems(items):

@@ -37,8 +37,15 @@ class Pool:
             self._launcher = subprocess.Popen(
                 command, cwd=ROOT, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log
             )
-            listener._listener._socket.settimeout(60)
-            links = [listener.accept() for _ in range(size)]
+            listener._listener._socket.settimeout(0.2)
+            links, deadline = [], time.monotonic() + 60
+            while len(links) < size:
+                with contextlib.suppress(TimeoutError):
+                    links.append(listener.accept())
+                if self._launcher.poll() is not None or time.monotonic() > deadline:
+                    self._launcher.terminate()
+                    self._cluster.close()
+                    raise RuntimeError(f"The job did not start:\n{self.new_output()}")
         self._ranks = {link: link.recv() for link in links}
 
     def run(self, function, arguments, seconds):

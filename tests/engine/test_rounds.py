@@ -11,7 +11,7 @@ import pytest
 
 import halay.numpy as hvd
 
-pytestmark = pytest.mark.ranks(2, 3)
+pytestmark = [pytest.mark.ranks(2, 3), pytest.mark.transports]
 
 
 def assert_usable():
@@ -112,9 +112,9 @@ def test_threads_share_a_process_set():
 
 
 def test_a_post_may_be_longer_than_a_slot():
-    arrays = [np.full(1, index) for index in range(40_000)]
+    arrays = [np.full(int(index % 999 == 0), index) for index in range(40_000)]
     gathered = hvd.grouped_allgather(arrays, name="n" * 100_000)
-    assert np.array_equal(gathered, np.repeat(np.arange(40_000)[:, None], hvd.size(), 1))
+    assert [array.tolist() for array in gathered] == [array.tolist() * hvd.size() for array in arrays]
 
 
 def test_join():

@@ -1,13 +1,15 @@
 """Random calls against NumPy. Every rank draws all ranks' inputs from the same seed."""
 
 import functools
+import hashlib
+import itertools
 
 import numpy as np
 import pytest
 
 import halay.numpy as hvd
 
-pytestmark = pytest.mark.ranks(1, 2, 3, 4, 5)
+pytestmark = [pytest.mark.ranks(1, 2, 3, 4, 5), pytest.mark.transports]
 
 INTEGERS = ["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"]
 DTYPES = ["float16", "float32", "float64", *INTEGERS, "complex64", "complex128", "bool"]
@@ -90,15 +92,41 @@ def assert_same(actual, expected):
     np.testing.assert_array_equal(actual, expected, strict=True)
 
 
+def assert_reduced(actual, expected):
+    """Between hosts, floats are combined in another order than the reference's."""
+    if hvd.local_size() == hvd.size() or expected.dtype.kind != "f":
+        return assert_same(actual, expected)
+    error = 32 * float(np.finfo(expected.dtype).eps)
+    np.testing.assert_allclose(actual, expected, rtol=error / 4, atol=error, strict=True)
+
+
+def test_every_rank_and_every_run_gets_the_same_bits():
+    rng = np.random.default_rng(hvd.rank())
+    for dtype, length in itertools.product(["float16", "float32", "float64"], [5, 3000, 3_000_001]):
+        mine = rng.normal(size=length).astype(dtype)
+        digests = [hashlib.sha256(hvd.allreduce(mine)).digest() for _ in range(2)]
+        assert len({digest for each in hvd.allgather_object(digests) for digest in each}) == 1
+
+
+def test_many_chunks_of_strided_tensors():
+    rng = np.random.default_rng(9)
+    for dtype in ("float32", "int16"):
+        groups = [[rng.integers(-99, 99, (rows, 1001)).astype(dtype) for _ in range(hvd.size())] for rows in (2100, 3)]
+        mine = [relayout(inputs[hvd.rank()], rng) for inputs in groups]
+        for result, inputs in zip(hvd.grouped_allreduce_(mine, op=hvd.Sum), groups, strict=True):
+            assert_same(result, reference(inputs, hvd.Sum))
+        assert_same(hvd.broadcast_(relayout(groups[0][hvd.rank()], rng), hvd.size() - 1), groups[0][-1])
+
+
 def test_allreduce():
     rng = np.random.default_rng(1)
     for _ in range(200):
         mine, options, expected = draw_reduction(rng)
         before = mine.copy()
-        assert_same(call(rng, "allreduce", mine, **options), expected)
+        assert_reduced(call(rng, "allreduce", mine, **options), expected)
         assert_same(mine, before)
         assert call(rng, "allreduce_", mine, **options) is mine
-        assert_same(mine, expected)
+        assert_reduced(mine, expected)
 
 
 def test_grouped_allreduce_of_mixed_types():
@@ -112,14 +140,14 @@ def test_grouped_allreduce_of_mixed_types():
         mine = [relayout(inputs[hvd.rank()], rng) for inputs in groups]
         for name in ("grouped_allreduce", "grouped_allreduce_"):
             for result, inputs in zip(call(rng, name, mine, op=op), groups, strict=True):
-                assert_same(result, reference(inputs, op))
+                assert_reduced(result, reference(inputs, op))
 
 
 def test_reducescatter():
     rng = np.random.default_rng(3)
     for _ in range(120):
         mine, options, expected = draw_reduction(rng, least_dims=1)
-        assert_same(call(rng, "reducescatter", mine, **options), np.array_split(expected, hvd.size())[hvd.rank()])
+        assert_reduced(call(rng, "reducescatter", mine, **options), np.array_split(expected, hvd.size())[hvd.rank()])
 
 
 def test_broadcast():
@@ -171,7 +199,7 @@ def test_named_requests_in_any_order():
             if position == barrier_at:
                 hvd.barrier()
         for index in own.permutation(25):
-            assert_same(hvd.synchronize(handles[index]), drawn[index][2])
+            assert_reduced(hvd.synchronize(handles[index]), drawn[index][2])
 
 
 def test_joined_ranks_add_nothing():
@@ -186,5 +214,5 @@ def test_joined_ranks_add_nothing():
             if op == hvd.Average:
                 present = [a if step < n else np.zeros_like(a) for a, n in zip(inputs, batches, strict=True)]
             if step < batches[hvd.rank()]:
-                assert_same(hvd.allreduce(inputs[hvd.rank()], op=op), reference(present, op))
+                assert_reduced(hvd.allreduce(inputs[hvd.rank()], op=op), reference(present, op))
         assert batches[hvd.join()] == batches.max()

@@ -7,7 +7,7 @@ import pytest
 
 import halay.numpy as hvd
 
-pytestmark = pytest.mark.ranks(2)
+pytestmark = [pytest.mark.ranks(2), pytest.mark.transports]
 
 
 def test_a_float16_average_neither_overflows_nor_flushes():
@@ -65,11 +65,24 @@ def test_memory_that_is_twice_in_a_group_is_reduced_once():
     assert (values == 2).all()
 
 
+@pytest.mark.transports("memory")
 def test_an_array_over_2_gib():
     values = np.zeros(2**31 + 77, np.uint8)
     values[[0, 2**31, -1]] = hvd.rank() + 1
     hvd.allreduce_(values, op=hvd.Sum)
     assert (values[[0, 2**31, -1]].tolist(), np.count_nonzero(values)) == ([3, 3, 3], 3)
+
+
+@pytest.mark.slow
+@pytest.mark.transports("gloo", "mpi")
+def test_over_2_gib_between_hosts():
+    values = np.zeros(2**31 + 77, np.uint8)
+    values[[0, 2**31, -1]] = hvd.rank() + 1
+    hvd.allreduce_(values, op=hvd.Sum)
+    assert (values[[0, 2**31, -1]].tolist(), np.count_nonzero(values)) == ([3, 3, 3], 3)
+    mine = values[: len(values) * hvd.rank()]
+    assert np.flatnonzero(hvd.allgather(mine)).tolist() == [0, 2**31, 2**31 + 76]
+    assert np.count_nonzero(hvd.alltoall(mine, [len(mine), 0])[0]) == 3 * (hvd.rank() == 0)
 
 
 def test_compression_rounds_and_restores_the_dtype():

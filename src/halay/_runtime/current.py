@@ -6,6 +6,8 @@ from halay._runtime.session import Session
 
 session: Session | None = None
 is_forked = False
+# In a forked child. What they hold is the parent's to release.
+_parents_engines: list[object] = []
 
 
 def require_session() -> Session:
@@ -32,6 +34,7 @@ def _after_fork() -> None:
     global is_forked
     if session is not None:
         is_forked = True
+        _parents_engines.extend(session.engines.values())
         session.engines.clear()
 
 

@@ -61,7 +61,7 @@ def connect_job(transport: BetweenHosts, arrival: Arrival, seat: Seat, door: Doo
         _link(transport, arrival, own.leader, door, parent, len(children), [transport.fault])
         post = json.dumps([own, seat.neighbours, list(findings.items())]) + "\n"
 
-    answer = json.loads(transport.confer(post.encode(), _survey))
+    answer = json.loads(transport.confer(post.encode(), survey))
     if isinstance(answer, str):
         raise ConnectionError(answer)
     hosts = JobHosts(answer[0], [Address(*address) for address in answer[1]], answer[2])
@@ -141,7 +141,7 @@ def _link(
         connections.pop_all()
 
 
-def _survey(posts: bytes) -> bytes:
+def survey(posts: bytes) -> bytes:
     """At the first host: every host's name, address and ranks, or else the text of an error."""
     doors, ranks, found = zip(*map(json.loads, posts.splitlines()), strict=True)
     endpoints = [Endpoint.from_json(fields) for fields in doors]

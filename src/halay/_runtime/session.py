@@ -102,9 +102,9 @@ class Session:
 
     def _members(self, ranks: tuple[int, ...]) -> Members:
         if self._hosts is None:
-            return Members(
-                ranks, (self.placement.hostname if self._arrival.seat is None else "in the job",) * len(ranks)
-            )
+            seat = self._arrival.seat  # If there is one, init() has failed before it learned the other hosts' names.
+            here = set(ranks if seat is None else seat.neighbours)
+            return Members(ranks, tuple(self.placement.hostname if r in here else "another host" for r in ranks))
         numbers = [self._hosts.host_of[rank] for rank in ranks]
         return Members(ranks, tuple(self._hosts.names[host] for host in numbers), len(set(numbers)) > 1)
 

@@ -1,6 +1,10 @@
 """Collectives on one of torch's process groups, whichever library is behind it."""
 
 import contextlib
+import ctypes
+import os
+import time
+import weakref
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -12,6 +16,9 @@ from torch import Tensor
 # Halay learns of a lost peer by itself, and a rank may rightly keep the others waiting for any time.
 NO_TIMEOUT = timedelta(days=365)
 _UNUSED_TAG = 0x4A1A
+_ABORT_SECONDS = 0.1
+
+_groups: "weakref.WeakSet[Group]" = weakref.WeakSet()
 
 
 class Group:
@@ -19,6 +26,9 @@ class Group:
 
     def __init__(self, backend: Any) -> None:
         self._backend = backend
+        self._is_gloo = isinstance(backend, getattr(dist, "ProcessGroupGloo", ()))
+        self._in_gloo: list[dist.Work] = []
+        _groups.add(self)
 
     def allreduce(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> dist.Work:
         options = dist.AllreduceOptions()
@@ -57,8 +67,7 @@ class Group:
 
     def abort(self) -> None:
         """End the operations that are pending here. The group is of no use afterwards."""
-        gloo: Any = getattr(dist, "ProcessGroupGloo", ())
-        if not isinstance(self._backend, gloo):
+        if not self._is_gloo:
             self._backend.abort()
             return
         # Gloo's abort() does nothing, but a receive that times out closes its connections.
@@ -67,12 +76,23 @@ class Group:
                 with contextlib.suppress(RuntimeError):
                     landing = torch.empty(1, device="cpu")
                     self._backend.recv([landing], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+        deadline = time.monotonic() + _ABORT_SECONDS
+        while self._unfinished() and time.monotonic() < deadline:
+            time.sleep(0.001)
+        # Nothing ends an operation whose message was half sent, and freeing the group would wait for it.
+        if self._unfinished():
+            _keep_for_good(self)
+
+    def _unfinished(self) -> list[dist.Work]:
+        return [work for work in self._in_gloo if not work.is_completed()]
 
     def _spelling(self, new: str, old: str) -> str:
         return new if hasattr(self._backend, new) else old
 
     def _start(self, operation: str, *arguments: object) -> dist.Work:
         work: dist.Work = getattr(self._backend, operation)(*arguments)
+        if self._is_gloo:
+            self._in_gloo = [*self._unfinished(), work]
         return work
 
 
@@ -85,3 +105,16 @@ def connect_gloo(store: Any, member: int, size: int, address: str) -> Group:
     eagerly = {"lazy_init": False} if "lazy_init" in gloo.create_device.__doc__ else {}
     options._devices = [gloo.create_device(hostname=address, **eagerly)]
     return Group(gloo(store, member, size, options))
+
+
+def _keep_for_good(group: Group) -> None:
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(group))
+
+
+def _keep_all() -> None:
+    """Freeing a group in a forked child would wait for threads that aren't there, and close the parent's sockets."""
+    for group in _groups:
+        _keep_for_good(group)
+
+
+os.register_at_fork(after_in_child=_keep_all)

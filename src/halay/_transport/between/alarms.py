@@ -11,6 +11,7 @@ import os
 import select
 import socket
 import threading
+import time
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -19,6 +20,8 @@ from halay._transport.between.waits import TICK_SECONDS
 from halay._transport.interface import Cause
 
 _LINGER_SECONDS = 10.0
+# A leader that ends with os._exit() says nothing, but what it has sent may be enough to finish the current call.
+_GRACE_SECONDS = 0.25
 _MAX_NAMED = 64
 
 
@@ -68,6 +71,7 @@ class Alarms:
         self._host = host
         self._lines = {line.fileno(): _Line(line, member, unreachable_seconds) for line, member in lines}
         self._alarm: _Alarm | None = None
+        self._grace_ends = 0.0
         self._last_state: object = None
         self._is_closing = self._is_abandoned = False
         self._kick = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
@@ -140,11 +144,13 @@ class Alarms:
     def _raise(self, alarm: _Alarm) -> None:
         if self._alarm is None or alarm.after_calls < self._alarm.after_calls:
             self._alarm = alarm
+            self._grace_ends = time.monotonic() + _GRACE_SECONDS * (alarm.after_calls == 0)
 
     def _settle(self) -> bool:
         """Whether this host has stopped for good."""
         host = self._host
-        if self._alarm is not None and host.finished_calls >= self._alarm.after_calls:
+        is_spared = host.phase is Phase.RUNNING and time.monotonic() < self._grace_ends
+        if self._alarm is not None and host.finished_calls >= self._alarm.after_calls and not is_spared:
             host.fail(Cause(self._alarm.cause), self._alarm.culprit)
         fault = host.fault()
         # A leader that is inside a call may yet finish it.

@@ -1,8 +1,6 @@
 """The network that needs nothing but TCP: the Gloo inside PyTorch."""
 
-import ctypes
 import functools
-import os
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 
@@ -13,14 +11,11 @@ from halay._transport.between.network import Buffer, NetworkError, Pending
 from halay._transport.store import build_with_store
 from halay._transport.torch_group import Group, connect_gloo
 
-_open: set["Gloo"] = set()
-
 
 class Gloo:
     def __init__(self, host: int, hosts: int, address: str, exchange: Callable[[bytes], Sequence[bytes]]) -> None:
         group, self._store = build_with_store(lambda store: connect_gloo(store, host, hosts, address), exchange)
         self._groups = [group]
-        _open.add(self)
 
     def sum(self, values: Buffer) -> Pending:
         return self._start(Group.allreduce, torch.from_numpy(values))
@@ -35,7 +30,6 @@ class Gloo:
         return self._start(Group.alltoall, torch.from_numpy(source), sent, torch.from_numpy(target), received)
 
     def close(self) -> None:
-        _open.discard(self)
         while self._groups:
             self._groups.pop().abort()
 
@@ -55,12 +49,3 @@ def _wait(work: dist.Work, seconds: float) -> bool:
         return work.wait()
     except RuntimeError as error:
         raise NetworkError(f"Gloo failed: {error}") from None
-
-
-def _keep_for_good() -> None:
-    """Freeing a group in a forked child would wait for threads that aren't there, and close the parent's sockets."""
-    for network in _open:
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(network))
-
-
-os.register_at_fork(after_in_child=_keep_for_good)

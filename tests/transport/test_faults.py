@@ -1,0 +1,160 @@
+"""Ranks and links that fail in a job on several hosts. The launcher is kept out of it, so the ranks are on their own."""
+
+import pytest
+
+from tests.engine.test_faults import WAITS, script, shielded
+from tests.launch import jobs
+
+# Ranks 0, 2 and 3 lead their hosts.
+HOSTS = ["-H", "node1.test:2,node2.test:1,node3.test:2"]
+PAIR = ["-H", "node1.test,node2.test"]
+
+
+def launcher(cluster):
+    return [*cluster.prefix(), *jobs.HALAY_RUN]
+
+
+def lines_of(rank, output, stream="stdout"):
+    return [line.decode() for line in jobs.output_of(rank, output, stream)]
+
+
+@pytest.mark.parametrize(("victim", "host"), [(3, "node3"), pytest.param(1, "node1", marks=pytest.mark.slow)])
+def test_a_death_ends_every_kind_of_wait_on_every_host(cluster, tmp_path, victim, host):
+    code = f"""
+        hvd.init()
+        if rank == {victim}:
+            if os.fork() == 0:  # A data loader's worker, which outlives its parent.
+                time.sleep(60)
+            time.sleep(0.5)
+            os.kill(os.getpid(), signal.SIGKILL)
+        # The root of the tree is busy until all the others have heard.
+        while rank == 0 and len(os.listdir({str(tmp_path)!r})) < 3:
+            time.sleep(0.01)
+        try:
+            exec({list(WAITS.values())!r}[rank])
+        except hvd.HorovodInternalError as error:
+            print(error)
+            open({str(tmp_path)!r} + f'/{{rank}}', 'w')
+    """
+    result = jobs.run(*HOSTS, *shielded(code), launcher=launcher(cluster))
+    for rank in {0, 1, 2, 3, 4} - {victim}:
+        (line,) = lines_of(rank, result.stdout)
+        assert line.endswith(f"rank {victim} ({host}.test) died while rank {rank} waited for it")
+
+
+def test_a_death_inside_a_transfer_is_named_and_the_survivors_exit(cluster):
+    code = """
+        hvd.init()
+        data = np.zeros(20_000_000)
+        if rank == 1:
+            signal.setitimer(signal.ITIMER_REAL, 1)
+        try:
+            hvd.allreduce_(data, name='big')
+        except hvd.HorovodInternalError as error:
+            print(error)
+        hvd.shutdown()
+        print('ended')
+    """
+    cluster.shape("100mbit")
+    result = jobs.run(*PAIR, *shielded(code), launcher=launcher(cluster))
+    assert lines_of(0, result.stdout) == [
+        'allreduce "big": rank 1 (node2.test) died while rank 0 waited for it',
+        "ended",
+    ]
+
+
+def test_a_rank_may_leave_while_its_last_call_is_still_on_the_wire(cluster):
+    code = """
+        for root in (0, 4, 2):
+            hvd.init()
+            print(hvd.broadcast(np.full(300_000, rank), root)[-1])
+            hvd.shutdown()
+    """
+    cluster.shape("50mbit")
+    result = jobs.run(*HOSTS, *script(code), launcher=launcher(cluster))
+    assert result.returncode == 0, result.stderr.decode()
+    assert [lines_of(rank, result.stdout) for rank in range(5)] == [["0", "4", "2"]] * 5
+
+
+def test_a_cut_link_ends_the_wait_but_a_busy_rank_does_not(cluster):
+    code = """
+        import ctypes
+        os.environ['HOROVOD_GLOO_TIMEOUT_SECONDS'] = '2'
+        hvd.init()
+        rank and ctypes.PyDLL(None).sleep(4)  # Holds the GIL.
+        hvd.barrier()
+        print('ready')
+        try:
+            while True:
+                hvd.allreduce(np.ones(100_000))
+        except hvd.HorovodInternalError as error:
+            print(error)
+    """
+    with jobs.started(*PAIR, *script(code), launcher=launcher(cluster)) as job:
+        jobs.read_until(job.stdout.fileno(), b"ready", 2)
+        cluster.cut("node1.test", "node2.test")
+        output, _ = job.communicate(timeout=jobs.DEADLINE_SECONDS)
+    assert job.returncode == 0
+    assert b"rank 1 (node2.test) could no longer be reached over the network while rank 0" in output
+
+
+def test_a_stall_names_the_rank_that_is_late_and_not_its_leader(cluster):
+    code = """
+        hvd.init()
+        rank == 4 and time.sleep(60)
+        hvd.allreduce(np.ones(1), name='w')
+    """
+    limits = ["--stall-check-warning-time-seconds", "2", "--stall-check-shutdown-time-seconds", "5"]
+    result = jobs.run(*HOSTS, *limits, *script(code), launcher=launcher(cluster))
+    warnings = [line for line in result.stderr.decode().splitlines() if "has waited" in line]
+    assert result.returncode == 1 and any("rank 0 has waited" in line for line in warnings)
+    assert all(" s for rank 4 (node3.test)." in line for line in warnings), warnings
+
+
+def test_hosts_that_cannot_reach_each_other_are_named(cluster):
+    cluster.cut("node2.test", "node3.test")
+    result = jobs.run(*HOSTS, *script("hvd.init()"), launcher=launcher(cluster))
+    text = result.stderr.decode()
+    assert result.returncode == 1 and "halay doctor" in text
+    assert "node2.test cannot reach node3.test" in text or "node3.test cannot reach node2.test" in text
+
+
+def test_an_interface_that_a_host_lacks_is_named(cluster):
+    flag = ["--network-interface", cluster.interface("node1.test")]
+    result = jobs.run(*PAIR, *flag, *script("hvd.init()"), launcher=launcher(cluster))
+    assert result.returncode == 1
+    assert f"has no working interface named {flag[1]}. It has lo, " in result.stderr.decode()
+
+
+def test_named_interfaces_are_used_and_passed_on_to_nccl(cluster):
+    names = [cluster.interface(host) for host in cluster.hosts[:2]]
+    code = "hvd.init()\nprint(os.environ['NCCL_SOCKET_IFNAME'], hvd.allreduce(np.ones(99_999), op=hvd.Sum)[-1])"
+    result = jobs.run(*PAIR, "--network-interface", ",".join(names), *script(code), launcher=launcher(cluster))
+    assert [lines_of(rank, result.stdout) for rank in (0, 1)] == [[f"={name} 2.0"] for name in names]
+
+
+@pytest.mark.parametrize(("late", "text"), [("sys.exit(0)", "rank 3 exited"), ("time.sleep(60)", "for rank 3 to call")])
+def test_init_names_the_rank_on_another_host_that_does_not_come(cluster, late, text):
+    code = f"rank == 3 and {late}\nhvd.init()"
+    result = jobs.run(*HOSTS, "--start-timeout", "8", *script(code), launcher=launcher(cluster))
+    assert result.returncode == 1 and text in result.stderr.decode()
+
+
+def test_a_host_without_gloo_says_what_to_install(cluster):
+    code = "rank and sys.modules.update(torch=None)\nhvd.init()"
+    result = jobs.run(*PAIR, *script(code), launcher=launcher(cluster))
+    assert result.returncode == 1 and "rank 1 (node2.test)" in jobs.last_line(result.stderr)
+    assert b"node2.test cannot import" in result.stderr and b'"gloo" extra' in result.stderr
+
+
+def test_a_forked_child_that_exits_leaves_the_connections_alone(cluster):
+    code = """
+        import gc
+        hvd.init()
+        if os.fork() == 0:
+            gc.collect()
+            sys.exit(0)
+        print(os.wait()[1], hvd.allreduce(np.ones(99_999), op=hvd.Sum)[-1])
+    """
+    result = jobs.run(*PAIR, *script(code), launcher=launcher(cluster))
+    assert result.stdout.count(b":0 2.0\n") == 2, result.stderr.decode()
