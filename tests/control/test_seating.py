@@ -75,4 +75,4 @@ def test_a_rank_that_has_exited_ends_the_meeting_and_every_later_one():
     hub.receive(0, card("a"))
     hub.rank_exited(2, "exited with code 0")
     hub.receive(1, card("b"))
-    assert answers == dict.fromkeys((0, 1), {"absent": 2, "how": "exited with code 0"})
+    assert answers == {rank: {"absent": 2, "how": "exited with code 0"} for rank in (0, 1)}

@@ -1,4 +1,4 @@
-"""Ranks and links that fail in a job on several hosts. The launcher is kept out of it, so the ranks are on their own."""
+"""Ranks and links that fail in a job on several hosts. Most tests hide the failure from the launcher."""
 
 import pytest
 
