@@ -47,7 +47,7 @@ class Rendezvous:
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._listener, selectors.EVENT_READ)
         self._selector.register(self._stop, selectors.EVENT_READ)
-        self._thread = threading.Thread(target=self._serve, name="halay-rendezvous", daemon=True)
+        self._thread = threading.Thread(target=self._serve, name="halay", daemon=True)
         self._lock = threading.Lock()
         self._meetings: dict[tuple[int, ...], _Meeting] = {}
         self._seats: dict[socket.socket, tuple[tuple[int, ...], int]] = {}
