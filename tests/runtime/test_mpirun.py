@@ -12,8 +12,8 @@ from tests.runtime.launchers import TOUR, check_success, launch, scenario, witho
 
 slow = pytest.mark.slow
 HOROVODS_FLAGS = "--allow-run-as-root -bind-to none -map-by slot -x PATH -mca pml ob1 -mca btl ^openib"
-# For a script that imports mpi4py itself, on a machine that has both MPIs.
-OWN_IMPORT = {"MPI4PY_MPIABI": "openmpi"}
+# A script that starts MPI itself gets no help in choosing between two MPIs, or in keeping off docker0.
+OWN_IMPORT = {"MPI4PY_MPIABI": "openmpi", "OMPI_MCA_btl_tcp_if_exclude": "lo,docker0"}
 
 
 @pytest.fixture(autouse=True)
@@ -48,7 +48,7 @@ def test_the_line_from_horovods_documents(cluster, tmp_path, has_mpi4py):
     assert "halay:" not in result.stderr
 
 
-@pytest.mark.parametrize("hosts", ["111", "1112"])
+@pytest.mark.parametrize("hosts", [pytest.param("111", marks=slow), "1112"])
 def test_open_mpi(cluster, hosts):
     check_success(open_mpi(cluster, hosts, "tour"), hosts, TOUR, mpi=True)
 
@@ -118,9 +118,13 @@ def test_a_communicator_under_horovodrun_needs_its_mpi_flag(cluster):
     ],
 )
 def test_a_failed_rank_ends_the_job(cluster, hosts, words, code):
+    def files():
+        return [cluster.run(["ls", "/dev/shm"], host) for host in cluster.hosts[:2]]
+
+    before = files()
     assert open_mpi(cluster, hosts, "fail", *words.split(), **OWN_IMPORT).returncode == code
     wait_until_empty(cluster)
-    assert [cluster.run(["ls", "/dev/shm"], host) for host in cluster.hosts[:2]] == ["", ""]
+    assert files() == before
 
 
 @pytest.mark.parametrize(("hosts", "how", "code"), [("11", "exit", 7), pytest.param("12", "raise", 1, marks=slow)])

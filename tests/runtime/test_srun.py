@@ -1,6 +1,5 @@
 """init() in the tasks of a plain srun."""
 
-import os
 import shutil
 import sys
 import textwrap
@@ -104,6 +103,8 @@ def test_a_batch_scripts_own_process_is_a_job_of_one(slurm, tmp_path):
     ids=["mpirun", "mpiexec", "torchrun"],
 )
 def test_the_launcher_inside_a_step_counts(slurm, inner):
-    require_programs(os.path.basename(inner.split()[0]) if "torch" not in inner else "srun")
+    require_programs(inner.split()[0])
+    if "torch.distributed" in inner:
+        pytest.importorskip("torch")
     result = srun(slurm, "-w node1 -n1 -c2", *inner.split(), *scenario("once"), HOROVOD_CPU_OPERATIONS="gloo")
     check_success(result, "11")

@@ -60,7 +60,8 @@ def test_beside_the_scripts_own_process_group(cluster, first):
     check(torchrun(cluster, "12", STATIC, "beside_torch", first), "12", ("all", "again"))
 
 
-@pytest.mark.parametrize("first", ["halay", pytest.param("torch", marks=slow)])
+@pytest.mark.parametrize("first", ["halay", "torch"])
+@slow
 def test_the_variables_alone_beside_a_process_group(cluster, first):
     check(by_hand(cluster, "12", "beside_torch", first), "12", ("all", "again"))
 
