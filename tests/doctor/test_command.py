@@ -63,7 +63,11 @@ def test_bad_logins_hide_no_other_result(cluster):
     report = Report("down.test,node1.test,keyless@node2.test,nameless.test,node3.test", prefix=cluster.prefix())
     assert (report.code, report.column("login")) == (1, ["FAILED", "ok", "FAILED", "FAILED", "ok"])
     assert report.column("network")[1::3] == addresses(cluster, "node1", "node3")
-    for expected in ("down.test: .*does not answer", "node2.test: .*ssh-copy-id", "nameless.test: .*spelling"):
+    for expected in (
+        "down.test: .*does not answer",
+        "node2.test: .*ssh-copy-id keyless@node2.test",
+        "nameless.test: .*spelling",
+    ):
         assert re.search(expected, report.text)
 
 

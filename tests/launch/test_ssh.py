@@ -139,9 +139,40 @@ def test_a_failed_login_names_the_host_and_the_fix(cluster, tmp_path, host, prob
     assert fix in said
 
 
-def test_a_closed_port(cluster, tmp_path):
-    said = refusal(cluster, tmp_path, "node1.test", ("-p", "2223", "touch", "ran"))
+def test_a_closed_port_is_named_even_if_the_config_silences_the_client(cluster, tmp_path):
+    with rewritten(cluster.home / ".ssh/config", "LogLevel QUIET\n"):
+        said = refusal(cluster, tmp_path, "node1.test", ("-p", "2223", "touch", "ran"))
     assert "node1.test: it refuses the connection" in said
+
+
+@pytest.mark.parametrize(
+    ("jump", "user", "problem", "fix"),
+    [
+        (
+            "keyless@node1.test",
+            "root",
+            "the login stops at the jump host keyless@node1.test: ",
+            "id keyless@node1.test`",
+        ),
+        ("unknown.test", "root", "the login stops at the jump host unknown.test: its name", "Check the spelling"),
+        ("node1.test", "keyless", "it accepts none of your keys", "`ssh-copy-id -p 2222 keyless@far`"),
+    ],
+)
+def test_a_jump_host_is_told_from_the_host_behind_it(cluster, tmp_path, jump, user, problem, fix):
+    with rewritten(cluster.home / ".ssh/config", f"Host far\n HostName node2.test\n ProxyJump {jump}\n"):
+        said = refusal(cluster, tmp_path, f"{user}@far", ("-p", "2222", "touch", "ran"))
+    assert f"cannot start on far: {problem}" in said
+    assert fix in said
+
+
+def test_the_fix_for_a_changed_key_works_for_an_alias_on_another_port(cluster, tmp_path):
+    keys = cluster.home / ".ssh"
+    with (
+        rewritten(keys / "config", "Host far\n HostName node2.test\n Port 2222\n"),
+        rewritten(keys / "known_hosts", "[node2.test]:2222 " + (keys / "id_ed25519.pub").read_text()),
+    ):
+        cluster.run(["sh", "-c", refusal(cluster, tmp_path, "far").split("`")[1]])
+        assert run_on(cluster, "-H", "far", "true").returncode == 0
 
 
 @pytest.mark.slow

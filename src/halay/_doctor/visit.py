@@ -15,7 +15,7 @@ from halay._doctor.examiner import ANSWER_MARK
 from halay._launch.job import Destination, Way
 from halay._launch.login import LOGIN_COMMAND, SHELL, quote_errors, split_greeting
 from halay._launch.srun import explain_srun_failure, srun_command, srun_environment
-from halay._launch.ssh import CLIENT_VARIABLES, explain_ssh_failure, ssh_command
+from halay._launch.ssh import CLIENT_VARIABLES, explain_ssh_failure, spell_login, ssh_command
 
 _T = TypeVar("_T")
 _ANSWER_SECONDS = 90  # More than any limit of the examiner's own.
@@ -111,10 +111,11 @@ class Visit:
     def _explain(self, silent_seconds: float | None) -> str:
         name, way = self._destination.name, self._destination.way
         errors = self._errors.decode(errors="replace")
-        known = explain_ssh_failure(name, errors) if way is Way.SSH else explain_srun_failure(errors)
+        known = explain_ssh_failure(self._destination, errors) if way is Way.SSH else explain_srun_failure(errors)
         if known and silent_seconds is None:
             return f"{known[0]}. {known[1]}"
-        there = {Way.SSH: f"ssh {name} ", Way.SRUN: f"srun --overlap -N1 -n1 -w {name} "}.get(way, "")
+        login = spell_login(self._destination)
+        there = {Way.SSH: f"ssh {login} ", Way.SRUN: f"srun --overlap -N1 -n1 -w {name} "}.get(way, "")
         fix = f"Check that `{there}{sys.executable} -V` works.{quote_errors(errors)}"
         if silent_seconds is None:
             return f"the connection ended early. {fix}"

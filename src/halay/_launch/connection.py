@@ -17,7 +17,7 @@ from halay._launch.link import CHUNK_BYTES, Frame, FrameReader
 from halay._launch.login import judge_greeting, quote_errors, split_greeting
 from halay._launch.processes import send_signal
 from halay._launch.srun import explain_srun_failure
-from halay._launch.ssh import explain_ssh_failure
+from halay._launch.ssh import explain_ssh_failure, spell_login
 
 DESCRIPTORS_EACH = 2
 _LAST_WORDS_SECONDS = 0.5
@@ -99,9 +99,8 @@ class Connection:
         known = None
         advice = "Check that Python starts there."
         if way is Way.SSH:
-            login = f"{self.destination.user}@{name}" if self.destination.user else name
-            known = explain_ssh_failure(login, errors) if status == _SSH_FAILED else None
-            advice = f"Check that `ssh {login} {sys.executable} -V` works."
+            known = explain_ssh_failure(self.destination, errors) if status == _SSH_FAILED else None
+            advice = f"Check that `ssh {spell_login(self.destination)} {sys.executable} -V` works."
         elif way is Way.SRUN:
             known = explain_srun_failure(errors)
             advice = f"Check that `srun --overlap -N1 -n1 -w {name} {sys.executable} -V` works."
