@@ -45,6 +45,9 @@ def test_a_float16_average_over_uneven_hosts_neither_overflows_nor_flushes():
     for rows in (1, 9999):
         assert hvd.allreduce(values[:rows])[-1].tolist() == [65504, 2**-24, 6]
     assert hvd.allreduce(values, op=hvd.Sum, postscale_factor=0.125)[0, 0] == np.float16(65504 * 5 / 8)
+    whole = np.arange(-100, 100, dtype=np.float16)
+    expected = (5 * whole.astype(np.float32) * np.float32(0.19)).astype(np.float16)
+    assert np.array_equal(hvd.allreduce(whole, op=hvd.Sum, postscale_factor=0.19), expected)
 
 
 def test_process_sets_within_and_across_hosts():

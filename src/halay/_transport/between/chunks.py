@@ -61,7 +61,8 @@ def rule_for(dtype: int, op: int, postscale: float, sizes: tuple[int, ...]) -> R
         weights = tuple(size // math.gcd(*sizes) for size in sizes)
         return Rule(dtype, op, 1, ReduceOp.Sum, postscale, sum(weights), weights)
     if name in _HALVES and abs(postscale) < 1:
-        return Rule(dtype, op, postscale, op, 1, 1)
+        rest, exponent = math.frexp(postscale)  # A power of two adds no rounding.
+        return Rule(dtype, op, 2.0 ** (exponent - 1) if rest else 0, op, 2 * rest, 1)
     divisor = sum(sizes) if op == ReduceOp.Average else 1
     return Rule(dtype, ReduceOp.Sum, 1, ReduceOp.Sum, postscale, divisor, summed_as=_SUMMED_AS.get(name, ""))
 
