@@ -63,6 +63,12 @@ def test_a_dry_run_prints_the_places_and_starts_no_program(tmp_path, monkeypatch
     assert capsys.readouterr() == ("0 a.test 0\n1 a.test 1\n2 b.test 0\n", "")
 
 
+@pytest.mark.parametrize(("hosts", "name"), [("[::1]:2", "::1"), ("localhost:2,a.test", "localhost")])
+def test_a_dry_run_names_this_machine_as_the_list_does(capsys, hosts, name):
+    assert main(["run", "--dry-run", "-np", "2", "-H", hosts]) == 0
+    assert capsys.readouterr().out == f"0 {name} 0\n1 {name} 1\n"
+
+
 def test_the_shares_of_one_job_among_an_arrays():
     description = """JobId=7 ArrayJobId=7 ArrayTaskId=2
      Nodes=n[1-2] CPU_IDs=0-3 Mem=0 GRES=gpu:a100:2(IDX:0,2),gpu:v100:1(IDX:3),bandwidth(CNT:5)

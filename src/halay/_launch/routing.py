@@ -1,5 +1,6 @@
 """Which hosts a job runs on, and how each is reached."""
 
+import dataclasses
 import ipaddress
 import os
 from collections.abc import Mapping
@@ -28,7 +29,7 @@ def lay_out(flags: Mapping[str, Any], environment: Mapping[str, str], settings: 
     size = flags.get("--num-proc")
     listed = _listed_hosts(flags)
     if (listed and all(map(_is_loopback, listed))) or (not listed and size and _is_one_task_of_many(environment)):
-        return Layout(place(listed or [Host("localhost", size or 1)], size)[0].placements)
+        return Layout(_placements(place(listed or [Host("localhost", size or 1)], size), flags))
     allocation = read_allocation(environment)
     scheduler = allocation.scheduler if allocation else None
     way = Way.SRUN if scheduler == "Slurm" and "SLURM_JOB_ID" in environment else Way.SSH
@@ -43,7 +44,7 @@ def lay_out(flags: Mapping[str, Any], environment: Mapping[str, str], settings: 
         allocation = read_allocation(environment, {node: share.resources for node, share in shares.items()})
         hosts = _choose_hosts(listed, size, allocation, environment)
     seatings = place(hosts, size)
-    placements = [placement for seating in seatings for placement in seating.placements]
+    placements = _placements(seatings, flags)
     doubt = allocation.doubt if allocation and not listed else ""
     if is_here or (len(seatings) == 1 and needs_no_login(seatings[0].host)):
         return Layout(placements, None, doubt)
@@ -57,6 +58,13 @@ def lay_out(flags: Mapping[str, Any], environment: Mapping[str, str], settings: 
         verbose=flags.get("--verbose", False),
     )
     return Layout(placements, route, doubt)
+
+
+def _placements(seatings: list[Seating], flags: Mapping[str, Any]) -> list[Placement]:
+    """A job on this machine alone goes by its hostname, but a dry run shows every host as it was listed."""
+    if flags.get("--dry-run") and len(seatings) == 1:
+        return [dataclasses.replace(each, hostname=seatings[0].host.name) for each in seatings[0].placements]
+    return [placement for seating in seatings for placement in seating.placements]
 
 
 def _listed_hosts(flags: Mapping[str, Any]) -> list[Host]:
