@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import halay
-from tests.launch.jobs import clean_environment, output_of, python, run
+from tests.launch.jobs import HALAY_RUN, clean_environment, output_of, python, read_until, run, started
 from tests.launch.remote import THREE, everywhere, matching, replaced, rewritten, run_on, running_on
 from tests.launch.test_passthrough import AWKWARD
 from tests.requirements import require_programs
@@ -185,6 +185,17 @@ def test_a_login_that_hangs(cluster, tmp_path):
     with rewritten(cluster.home / ".bashrc", "cat > /dev/null\n"):
         said = refusal(cluster, tmp_path, "node1.test", ("--start-timeout", "1", "touch", "ran"))
     assert "node1.test is not ready after 1 s" in said
+
+
+def test_a_prompt_in_a_start_up_file_is_shown_long_before_the_time_is_up(cluster):
+    launcher = [*cluster.prefix(), *HALAY_RUN]
+    with (
+        rewritten(cluster.home / ".bashrc", "printf 'Token: '; cat > /dev/null\n"),
+        started("-H", "localhost,node1.test", "--start-timeout", "600", "true", launcher=launcher) as job,
+    ):
+        said = read_until(job.stderr.fileno(), b"    Token:\n").decode()
+    assert said.startswith("halay: still waiting for node1.test, for up to 600 s.")
+    assert "`ssh node1.test true`" in said
 
 
 def test_new_host_keys_are_accepted_unless_the_config_forbids_it_and_changed_ones_never(cluster, tmp_path):

@@ -105,8 +105,7 @@ class Connection:
             known = explain_srun_failure(errors)
             advice = f"Check that `srun --overlap -N1 -n1 -w {name} {sys.executable} -V` works."
         problem, fix = known or (how, advice)
-        said = quote_errors(self._banners.decode(errors="replace") + "\n" + errors)
-        return Failure(1, f"cannot start on {name}: {problem}. {fix}{said}")
+        return Failure(1, f"cannot start on {name}: {problem}. {fix}{self._quote_output()}")
 
     def explain_silence(self, seconds: float) -> Failure:
         name = self.destination.name
@@ -116,9 +115,25 @@ class Connection:
                 f"lost {name}: it has been silent for {seconds:g} s. It is down or frozen, or the network is cut. "
                 "To sit out longer outages, raise --gloo-timeout-seconds.",
             )
-        cause = "Slurm may be busy" if self.destination.way is Way.SRUN else "Its shell's start-up files may be waiting"
-        advice = f"{cause}, or a file system may hang. Allow more time with --start-timeout."
-        return Failure(1, f"{name} is not ready after {seconds:g} s. {advice}{quote_errors(self._read_errors())}")
+        return Failure(
+            1, f"{name} is not ready after {seconds:g} s. Allow more time with --start-timeout. {self.explain_delay()}"
+        )
+
+    def explain_delay(self) -> str:
+        """What may keep the host from getting ready. A prompt would be at the end of its output."""
+        if self.phase is not Phase.CALLING or self.destination.way is Way.LOCAL:
+            guess = "A file system may hang there, or the host may have gone down."
+        elif self.destination.way is Way.SRUN:
+            guess = "Slurm may be busy, or a file system may hang."
+        else:
+            guess = (
+                "Its shell's start-up files may be waiting, a file system may hang, or a ControlMaster connection may "
+                f"be dead. Check that `ssh {spell_login(self.destination)} true` returns at once, and asks nothing."
+            )
+        return guess + self._quote_output()
+
+    def _quote_output(self) -> str:
+        return quote_errors(self._banners.decode(errors="replace") + "\n" + self._read_errors())
 
     def _after_greeting(self, data: bytes) -> bytes:
         self._banners = self._banners[-CHUNK_BYTES:] + data

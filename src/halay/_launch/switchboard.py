@@ -232,9 +232,14 @@ class Switchboard:
                 self._lose(host, functools.partial(connection.explain_silence, limit))
                 connection.cut_off()
         if self._beats == _SLOW_START_SECONDS / BEAT_SECONDS and not self._coordinator.is_ending:
-            slow = [each.destination.name for each in self._open.values() if each.phase < Phase.READY]
-            if slow:
-                self._say(f"still waiting for {list_hosts(slow)} to get ready.")
+            self._name_the_slow()
+
+    def _name_the_slow(self) -> None:
+        """A slow login looks like one that hangs, so it gets its time. But the user learns early where to look."""
+        if slow := [each for each in self._open.values() if each.phase < Phase.READY]:
+            names, limit = [each.destination.name for each in slow], self._route.start_seconds
+            first = f"On {names[0]}: " if len(slow) > 1 else ""
+            self._say(f"still waiting for {list_hosts(names)}, for up to {limit:g} s. {first}{slow[0].explain_delay()}")
 
     def _silence_limit(self, connection: Connection) -> float:
         if self._coordinator.is_ending:
