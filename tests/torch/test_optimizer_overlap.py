@@ -26,7 +26,7 @@ MiB = 1 << 20
 
 
 def wide():
-    return nn.Sequential(nn.Linear(4, 400), nn.Tanh(), nn.Linear(400, 400), nn.Tanh(), nn.Linear(400, 2)).double()
+    return nn.Sequential(nn.Linear(4, 768), nn.Tanh(), nn.Linear(768, 768), nn.Tanh(), nn.Linear(768, 2)).double()
 
 
 def step(optimizer, loss):
@@ -310,9 +310,9 @@ def test_a_join_through_another_binding_ends_what_was_in_flight():
         ([1000] * 50, "a" * 50, []),
         ([100 * MiB], "a", []),
         ([40, 80_000, 16 * MiB, 8192, 6 * MiB], "aaaaa", [[0, 1, 2]]),
-        ([MiB] * 16, "a" * 16, [[index, index + 1] for index in range(0, 14, 2)]),
+        ([4 * MiB] * 16, "a" * 16, [[index, index + 1] for index in range(0, 14, 2)]),
         ([32 * MiB] * 99, "a" * 99, [[index] for index in range(98)]),
-        ([MiB // 2] * 6, "abbaaa", [[1, 2], [0, 3]]),
+        ([2 * MiB] * 6, "abbaaa", [[1, 2], [0, 3]]),
     ],
 )
 def test_the_division_into_buckets(sizes, kinds, expected):

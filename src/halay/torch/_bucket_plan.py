@@ -2,9 +2,9 @@
 
 from collections.abc import Hashable, Sequence
 
-# More buckets leave less to send after backward(), but each costs a round trip, and about a millisecond of CPU.
+# More buckets leave less to send after backward(), but each costs a round trip, and milliseconds where cores are busy.
 _BUCKETS = 8
-_SMALLEST = 1 << 20
+_SMALLEST = 4 << 20
 _LARGEST = 32 << 20
 
 
