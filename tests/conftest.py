@@ -42,7 +42,10 @@ def _jobs(metafunc, sizes):
     for transport, size in itertools.product(transports, sizes):
         if transport == "memory":
             yield pytest.param(size, transport, id=f"np{size}")
-        elif size > 1:
+        elif size == 1:
+            if "memory" not in transports:
+                yield pytest.param(size, transport, id="np1", marks=pytest.mark.skip("one rank has one host"))
+        else:
             marks = [pytest.mark.slow] if size < max(sizes) and "memory" in transports else []
             yield pytest.param(size, transport, id=f"np{size}-{transport}", marks=marks)
 

@@ -50,6 +50,17 @@ def test_a_float16_average_over_uneven_hosts_neither_overflows_nor_flushes():
     assert np.array_equal(hvd.allreduce(whole, op=hvd.Sum, postscale_factor=0.19), expected)
 
 
+def test_large_calls_get_the_same_bits_however_they_arrive():
+    arrays = list(np.random.default_rng(hvd.rank()).normal(size=(3, 300_001)).astype(np.float32))
+    one_by_one = [hvd.allreduce(array) for array in arrays]
+    if hvd.rank():
+        handles = [hvd.allreduce_async(array, name=str(index)) for index, array in enumerate(arrays)]
+    hvd.barrier()
+    if not hvd.rank():
+        handles = [hvd.allreduce_async(array, name=str(index)) for index, array in enumerate(arrays)]
+    assert np.array_equal(list(map(hvd.synchronize, handles)), one_by_one)
+
+
 def test_process_sets_within_and_across_hosts():
     for ranks in ([0, 1], [1, 2, 4], [2, 3], [3, 4], [4]):
         process_set = hvd.add_process_set(ranks)

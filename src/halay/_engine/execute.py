@@ -51,7 +51,7 @@ class Executor:
         self._me = me
 
     def run_all(self, calls: Sequence[Agreed]) -> None:
-        for group in fuse([call.signature for call in calls]):
+        for group in fuse([call.signature for call in calls], self._members.spans_hosts):
             self.run(*(calls[index] for index in group))
 
     def run(self, call: Agreed, *fused: Agreed) -> None:

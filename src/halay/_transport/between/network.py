@@ -17,8 +17,8 @@ class NetworkError(RuntimeError):
 class Network(Protocol):
     """Each call starts an operation on vectors of bytes. All leaders start the same ones in the same order."""
 
-    def sum(self, values: Buffer) -> Pending:
-        """In place, of float32 or float64. All leaders get the same bits."""
+    def sum(self, values: Buffer) -> Pending | None:
+        """In place, of float32 or float64, with the same bits on all leaders. None if the library leaves it to us."""
 
     def broadcast(self, data: Buffer, root: int) -> Pending:
         """Of at most a GiB."""

@@ -96,8 +96,7 @@ class Sums:
 
     def _start(self, chunk: Chunk, buffer: Buffer) -> Callable[[], object]:
         rule, network, wait = chunk.rule, self._pipeline.network, self._pipeline.wait
-        if rule.summed_as:
-            summing = network.sum(buffer[: chunk.size].view(rule.summed_as))
+        if rule.summed_as and (summing := network.sum(buffer[: chunk.size].view(rule.summed_as))):
 
             def scale() -> None:
                 wait(summing)
