@@ -7,7 +7,7 @@ import sysconfig
 
 import pytest
 
-from tests.launch.jobs import clean_environment, last_line, output_of, python, run
+from tests.launch.jobs import DEADLINE_SECONDS, clean_environment, last_line, output_of, python, run
 from tests.launch.remote import TRAINING, run_on, running_on, sorted_lines, trained, wait_until_empty
 from tests.requirements import require_programs
 from tests.rig.cluster import Cluster
@@ -61,6 +61,14 @@ def test_nothing_outlives_the_launcher(cluster, environment, ending):
         wait_until_empty(cluster)
 
 
+def test_a_cut_link_ends_the_job(cluster, environment):
+    with running_on(cluster, *TWO, "sh", "-c", "echo ready; exec sleep 600", ranks=2, env=environment) as job:
+        cluster.cut("node2.test")
+        _, stderr = job.communicate(timeout=DEADLINE_SECONDS)
+    assert job.returncode != 0
+    assert b"node2" in stderr
+
+
 def test_a_script_that_imports_mpi4py_gets_the_mpi_that_started_it(cluster, environment):
     command = [sys.executable, "-c", "from mpi4py import MPI; print(MPI.COMM_WORLD.size)"]
     result = run_on(cluster, "--mpi", "-np", "2", *command, env=environment)
@@ -87,6 +95,14 @@ def test_a_function(cluster, environment):
 def test_the_hosts_are_checked_first(cluster, environment):
     result = run_on(cluster, "--mpi", "-H", "keyless@node1.test", "true", env=environment)
     assert b"node1.test: it accepts none of your keys" in result.stderr
+
+
+def test_an_mpich_that_the_hosts_lack(cluster, tmp_path):
+    """It looks for its helper beside itself."""
+    require_programs("mpirun.mpich")
+    (tmp_path / "mpirun").symlink_to(shutil.which("mpirun.mpich"))
+    result = run_on(cluster, *TWO, "true", env=clean_environment(PATH=f"{tmp_path}:{os.environ['PATH']}"))
+    assert last_line(result.stderr).startswith(f"halay: a host has no {tmp_path}/hydra_pmi_proxy. Install MPICH")
 
 
 def test_a_missing_mpirun(cluster, tmp_path):

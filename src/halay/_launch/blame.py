@@ -1,5 +1,6 @@
 """Which rank a failed job is blamed on, and how that is told."""
 
+import re
 import signal
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -93,6 +94,20 @@ def find_mpirun_failure(exits: Sequence[Exit], stderr: Mapping[int, bytes | byte
     witness = next((rank for rank in stderr if rank >= 0 and _traceback_start(_lines(stderr[rank])) >= 0), None)
     heading = "" if witness is None else _quote(witness, stderr)
     return Failure(exit_code(status), f"{heading}mpirun {describe_status(status)}.")
+
+
+def find_mpirun_dead_end(own_errors: bytes | bytearray) -> Failure | None:
+    """MPICH's mpirun doesn't notice that one of its logins has ended, and would wait for ever."""
+    text = own_errors.decode(errors="replace")
+    if lost := re.search(r"^Timeout, server (\S+) not responding", text, re.MULTILINE):
+        return Failure(
+            1,
+            f"lost {lost[1]}: it is down or frozen, or the network is cut. "
+            "To sit out longer outages, raise --gloo-timeout-seconds.",
+        )
+    if missing := re.search(r"(/\S*hydra_pmi_proxy): (No such file|(Command )?not found)", text):
+        return Failure(1, f"a host has no {missing[1]}. Install MPICH at the same path on every host.")
+    return None
 
 
 def _quote(rank: int, stderr: Mapping[int, bytes | bytearray]) -> str:

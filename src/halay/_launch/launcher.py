@@ -10,10 +10,18 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from types import FrameType
 
-from halay._launch.blame import Exit, Failure, describe_status, find_failure, find_mpirun_failure, signal_name
+from halay._launch.blame import (
+    Exit,
+    Failure,
+    describe_status,
+    find_failure,
+    find_mpirun_dead_end,
+    find_mpirun_failure,
+    signal_name,
+)
 from halay._launch.briefing import make_order
 from halay._launch.job import Job
-from halay._launch.link import CHUNK_BYTES, Frame, Kind, pack, pack_fields
+from halay._launch.link import CHUNK_BYTES, MPIRUN, Frame, Kind, pack, pack_fields
 from halay._launch.local_agent import LocalAgent
 from halay._launch.output import Output
 
@@ -113,6 +121,8 @@ class Launcher:
             self._output.write(kind, rank, body)
             if self._output.reader_left and self._stopped_at is None:
                 self._stop(signal.SIGTERM, Failure(128 + signal.SIGPIPE, "stopped: the output was closed."))
+            if rank == MPIRUN and self._stopped_at is None and (failure := find_mpirun_dead_end(self._stderr[rank])):
+                self._stop(signal.SIGTERM, failure)
         elif kind is Kind.RESULT and not body:
             self._agent.send(next(self._pieces, b""))
         elif kind is Kind.RESULT:

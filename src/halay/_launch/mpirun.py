@@ -1,6 +1,7 @@
 """`--mpi`: the job as one mpirun command, which a local agent supervises."""
 
 import dataclasses
+import math
 import os
 import re
 import shutil
@@ -10,10 +11,12 @@ from collections.abc import Mapping
 
 from halay._config import RENDEZVOUS_VARIABLE, SECRET_VARIABLE, Placement, usable_cores
 from halay._launch.environment import belongs_to_host, thread_limits
-from halay._launch.job import Job, LaunchError, Way
+from halay._launch.job import Job, LaunchError, Route, Way
 from halay._launch.ssh import batch_options, login_flags
 
 _VERSION_SECONDS = 20
+_PROBES = 3
+_LONGEST_PROBE_SECONDS = 32767  # Linux's limit for TCP_KEEPINTVL.
 # Settings by which a site or a user has mpirun reach its hosts by some other means than plain SSH.
 _OWN_MEANS = re.compile(r"plm|launch|bootstrap|rsh_agent", re.IGNORECASE)
 
@@ -79,6 +82,11 @@ def _for_open_mpi(job: Job, environment: Mapping[str, str]) -> tuple[list[str], 
         settings |= {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,vader,tcp"}
     if interfaces := environment.get("HOROVOD_GLOO_IFACE"):
         settings |= dict.fromkeys(("OMPI_MCA_btl_tcp_if_include", "OMPI_MCA_oob_tcp_if_include"), interfaces)
+    if job.route is not None:  # A daemon that loses mpirun ends its ranks. By itself it would take minutes to notice.
+        seconds = _probe_seconds(job.route)
+        for part, number in (("time", seconds), ("intvl", seconds), ("probes", _PROBES)):
+            name = f"OMPI_MCA_oob_tcp_keepalive_{part}"
+            settings[name] = environment.get(name, str(number))
     # Version 5 has another name for it.
     return flags, settings | _ssh_settings(job, "OMPI_MCA_plm_rsh_args", "PRTE_MCA_plm_ssh_args")
 
@@ -113,8 +121,14 @@ def _ssh_settings(job: Job, *variables: str) -> dict[str, str]:
     words = login_flags(*logins.pop(), job.route.identity)
     if any(" " in word for word in words):
         raise LaunchError(f"mpirun cannot take the space in {job.route.identity}. Name that key in ~/.ssh/config.")
-    words += batch_options({}) if logs_in_by_ssh(job) else []
+    if logs_in_by_ssh(job):  # mpirun waits for the client of a host that is cut off, even once the job has failed.
+        words += ["-o", f"ServerAliveInterval={_probe_seconds(job.route)}", "-o", f"ServerAliveCountMax={_PROBES}"]
+        words += batch_options({})
     return {name: " ".join([*job.environment.get(name, "").split(), *words]) for name in variables if words}
+
+
+def _probe_seconds(route: Route) -> int:
+    return math.ceil(min(route.silence_seconds / _PROBES, _LONGEST_PROBE_SECONDS))
 
 
 def _names_to_pass(job: Job, environment: Mapping[str, str]) -> list[str]:
