@@ -2,13 +2,14 @@
 
 import os
 import shutil
+import subprocess
 import sys
 import sysconfig
 
 import pytest
 
-from tests.launch.jobs import DEADLINE_SECONDS, clean_environment, last_line, output_of, python, run
-from tests.launch.remote import TRAINING, run_on, running_on, sorted_lines, trained, wait_until_empty
+from tests.launch.jobs import DEADLINE_SECONDS, clean_environment, last_line, output_of, python, run, wait_until
+from tests.launch.remote import TRAINING, matching, run_on, running_on, sorted_lines, trained, wait_until_empty
 from tests.requirements import require_programs
 from tests.rig.cluster import Cluster
 
@@ -59,6 +60,17 @@ def test_nothing_outlives_the_launcher(cluster, environment, ending):
     with running_on(cluster, *TWO, "sh", "-c", "echo ready; exec sleep 600", ranks=2, env=environment) as job:
         getattr(job, ending)()
         wait_until_empty(cluster)
+
+
+@pytest.mark.parametrize("environment", ["openmpi"], indirect=True)
+def test_a_stalled_reader_loses_no_output(cluster, environment):
+    script = "echo ready; read line; seq -f %0999g 3000; sleep 1"
+    options = {"ranks": 1, "env": environment, "stdin": subprocess.PIPE}
+    with running_on(cluster, "--mpi", "-H", "node1.test", "sh", "-c", script, **options) as job:
+        job.stdin.write(b"\n")
+        wait_until(lambda: not matching(cluster, None, "--tag-output"))
+        output, _ = job.communicate(timeout=DEADLINE_SECONDS)
+    assert [int(line) for line in output_of(0, output)] == list(range(1, 3001))
 
 
 def test_a_cut_link_ends_the_job(cluster, environment):

@@ -23,6 +23,8 @@ from halay._launch.readiness import cannot_run, check_command, enter_folder
 from halay._launch.relay import Relay
 
 _ORPHANED_SECONDS = 1.0
+# Open MPI's mpirun doesn't wait for a slow reader: it drops what is unread when it exits.
+_MPIRUN_BACKLOG_BYTES = 256 * 1024 * 1024
 
 
 def main(link: int) -> None:
@@ -104,6 +106,8 @@ class Agent:
         self._grace_seconds = order.grace_seconds
         self._ranks = {placement.rank for placement in order.placements}
         self._rendezvous = Rendezvous(order.secret, self._send_up)
+        if order.is_mpirun:
+            self._relay.backlog_limit = _MPIRUN_BACKLOG_BYTES
         if not self._is_one_of_many:
             return
         host = order.placements[0].hostname

@@ -22,6 +22,7 @@ _SILENCE_BEFORE_START_SECONDS = 120.0
 class Relay:
     def __init__(self, link: Channel, signals: Iterable[int], *, to_switchboard: bool) -> None:
         self.silence_limit = _SILENCE_BEFORE_START_SECONDS
+        self.backlog_limit = _BACKLOG_BYTES
         self._link = link
         self._reader = FrameReader()
         self._pipes: dict[int, tuple[Kind, int]] = {}
@@ -98,7 +99,7 @@ class Relay:
             wanted[self._link.reading] = select.POLLIN
         if self._link.backlog:
             wanted[self._link.writing] = wanted.get(self._link.writing, 0) | select.POLLOUT
-        if not self.connected or (self._link.backlog < _BACKLOG_BYTES and self._credit > 0):
+        if not self.connected or (self._link.backlog < self.backlog_limit and self._credit > 0):
             wanted |= dict.fromkeys(self._pipes, select.POLLIN)
         if self._input is not None and self._unwritten_input:
             wanted[self._input] = select.POLLOUT
