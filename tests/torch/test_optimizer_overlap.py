@@ -155,7 +155,9 @@ def test_the_plan_follows_the_script():
 
 
 @on_two_ranks
-@pytest.mark.parametrize("edit", ["own hook, through data", "later, in place", "later, replaced", "second arrival"])
+@pytest.mark.parametrize(
+    "edit", ["own hook, through data", "later, in place", "later, replaced", "later, new data", "second arrival"]
+)
 def test_a_gradient_that_changes_after_its_hook(edit):
     weight, other = leaf(0), leaf(0)
     with forced_overlap() as sent:
@@ -165,6 +167,8 @@ def test_a_gradient_that_changes_after_its_hook(edit):
         def triple(_):
             if edit == "later, replaced":
                 weight.grad = weight.grad * factor
+            elif edit == "later, new data":
+                weight.grad.data = weight.grad.data * factor
             else:
                 (weight.grad.data if "data" in edit else weight.grad).mul_(factor)
 

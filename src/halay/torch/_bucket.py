@@ -32,7 +32,7 @@ class Bucket:
 
 class _Origin(NamedTuple):
     grad: "weakref.ref[Tensor]"
-    version: int
+    state: tuple[int, int]
     context: Any
 
 
@@ -57,11 +57,11 @@ class Shipment:
         """The parameters whose gradients are still those that left."""
         return [
             name
-            for name, (sent, version, _) in self._origins.items()
+            for name, (sent, state, _) in self._origins.items()
             if name in parameters
             and (grad := parameters[name].grad) is not None
             and grad is sent()
-            and version_of(grad) == version
+            and _state_of(grad) == state
         ]
 
     def receive(self, engine: Engine, closing: Payloads) -> dict[str, Tensor]:
@@ -84,6 +84,11 @@ class Shipment:
         if grad is not None and grad.layout is torch.strided and not grad.is_inference():
             sent, context = (grad, None) if self._compression is NoneCompressor else self._compression.compress(grad)
             if (sent.dtype, sent.device, sent.shape) == (bucket.dtype, bucket.device, shape):
-                self._origins[name] = _Origin(weakref.ref(grad), version_of(grad), context)
+                self._origins[name] = _Origin(weakref.ref(grad), _state_of(grad), context)
                 return sent.flatten()
         return torch.zeros(math.prod(shape), dtype=bucket.dtype, device=bucket.device)
+
+
+def _state_of(grad: Tensor) -> tuple[int, int]:
+    """Assigning to `.data` keeps a tensor and its version, but not its address."""
+    return version_of(grad), grad.data_ptr()
