@@ -111,6 +111,16 @@ def test_on_a_device_buckets_stop_when_the_job_gets_another_process_set():
 
 
 @on_two_ranks
+def test_backward_inside_autocast_with_another_16_bit_compression():
+    weight = leaf(0)
+    with forced_overlap():
+        optimizer = planned(weight, compression=hvd.Compression.fp16)
+        with torch.autocast("cpu", torch.bfloat16):
+            step(optimizer, lambda: weight * hvd.rank())
+    assert_values(weight, [-0.5])
+
+
+@on_two_ranks
 def test_on_one_host_s_cpu_nothing_leaves_early():
     with watching_submissions() as operations:
         compare(make_model=wide)

@@ -45,7 +45,9 @@ class Shipment:
         self._bucket = bucket
         self._compression = reduction.compression
         self._origins: dict[str, _Origin] = {}
-        flat = torch.cat([self._pack(name, parameters.get(name)) for name in bucket.shapes])
+        parts = [self._pack(name, parameters.get(name)) for name in bucket.shapes]
+        # With `out`, because the CPU's autocast refuses to join 16-bit tensors of a type other than its own.
+        flat = torch.cat(parts, out=parts[0].new_empty(0))
         call = calls.allreduce(
             adapter, [flat], True, bucket.label, reduction.op, *reduction.scales, reduction.process_set
         )
