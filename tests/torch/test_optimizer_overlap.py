@@ -121,6 +121,20 @@ def test_backward_inside_autocast_with_another_16_bit_compression():
 
 
 @on_two_ranks
+def test_compiled_autograd_goes_without_buckets():
+    weight = leaf(0)
+    with forced_overlap() as sent, torch._dynamo.config.patch(compiled_autograd=True):
+        optimizer = descend(weight)
+        backward = torch.compile(lambda loss: loss.backward(), backend="eager")
+        for _ in range(3):
+            optimizer.zero_grad()
+            backward(weight * hvd.rank())
+            optimizer.step()
+    assert sent == []
+    assert_values(weight, [-1.5])
+
+
+@on_two_ranks
 def test_on_one_host_s_cpu_nothing_leaves_early():
     with watching_submissions() as operations:
         compare(make_model=wide)

@@ -92,6 +92,9 @@ class Overlap:
 
     def note_gradient(self, name: str, parameters: Mapping[str, Tensor], reduction: Reduction) -> None:
         """From a parameter's post-accumulate hook, in a backward() that will end with a closing call."""
+        node = current_node()
+        if node is None:  # Compiled autograd runs no nodes, so nothing tells when a gradient is final.
+            return
         if name in self._arrived:
             self._irregular.add(name)
         self._arrived[name] = None
@@ -110,7 +113,7 @@ class Overlap:
                 while self._is_next_bucket_full():
                     self._send_next(parameters, reduction)
 
-        hook = current_node().register_hook(send)
+        hook = node.register_hook(send)
 
     def send_rest(self, names: Sequence[str], parameters: Sequence[Tensor], reduction: Reduction) -> set[str]:
         """Before the closing call. Returns the parameters whose gradients have left as they are now."""
