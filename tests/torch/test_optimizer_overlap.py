@@ -17,7 +17,8 @@ import halay.torch as hvd
 from halay._runtime.process_sets import engine_of
 from halay.torch import _overlap
 from halay.torch._bucket_plan import divide
-from tests.torch.overlap import forced_overlap
+from tests.devices import fake_streams
+from tests.torch.overlap import forced_overlap, in_pairs
 from tests.torch.training import assert_values, compare, descend, leaf
 
 on_two_ranks = pytest.mark.ranks(2)
@@ -108,6 +109,30 @@ def test_on_a_device_buckets_stop_when_the_job_gets_another_process_set():
     with watching_submissions() as operations:
         compare(script, wide)
     assert len(operations) == 4  # The plan in force is seen through once, when backward() has ended.
+
+
+@as_on_a_device
+def test_a_bucket_waits_for_a_gradient_from_another_stream():
+    side, main, last = parameters = leaf(0), leaf(0), leaf(0)
+    with forced_overlap(in_pairs) as sent, fake_streams.simulated() as device:
+        optimizer = descend(*parameters)
+        step(optimizer, lambda: 0 * last + 0 * main + 0 * side)
+        optimizer.zero_grad()
+        caller, second = device.current_stream(), fake_streams.Stream("second")
+
+        # As autograd does on a GPU: a node runs on the stream of its forward pass, and all meet at the end.
+        def switch(leaving, entering):
+            if leaving is not None:
+                entering.clock |= leaving.clock
+            device._thread.stream = entering
+
+        side.register_hook(lambda grad: switch(caller, second) or grad.clone())
+        side.register_post_accumulate_grad_hook(lambda _: switch(None, caller))
+        last.register_hook(lambda _: sent.append("last") or switch(second, caller))
+        (1 * last + 2 * main + hvd.rank() * side).backward()
+    assert sent[1:] == ["last"]
+    assert [problem for problem in device.problems if "races" in problem] == []
+    assert_values(side.grad, [0.5])
 
 
 @on_two_ranks

@@ -15,7 +15,7 @@ import math
 import threading
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -26,6 +26,7 @@ from halay._api.signatures import Form
 from halay._engine.engine import Engine
 from halay._request import Payloads, ReduceOp
 from halay._runtime import current
+from halay._transport.devices.streams import interface_of, record
 from halay.torch._bucket import Bucket, Shipment
 from halay.torch._bucket_plan import divide
 from halay.torch._compat import current_backward, current_node, runs_eagerly
@@ -77,6 +78,8 @@ class Overlap:
         self._arrived: dict[str, None] = {}
         self._awaited: list[set[str]] = []
         self._bucket_of: dict[str, int] = {}
+        # In this pass: the streams on which gradients were computed, each with its device.
+        self._streams: set[tuple[torch.device, Any]] = set()
         # Since the last review: the latest order, and the gradients that did not come exactly once in every pass.
         self._order: dict[str, None] = {}
         self._irregular: set[str] = set()
@@ -100,6 +103,9 @@ class Overlap:
         self._arrived[name] = None
         if name not in self._bucket_of or self._process_sets != self._planned_process_sets:
             return
+        if adapter.is_on_device(parameters[name]):
+            device = parameters[name].device
+            self._streams.add((device, interface_of(device).current_stream(device)))
         self._awaited[self._bucket_of[name]].discard(name)
         if not self._is_next_bucket_full():
             return
@@ -179,6 +185,7 @@ class Overlap:
 
     def _begin_pass(self) -> None:
         self._arrived = {}
+        self._streams = set()
         self._awaited = [set(bucket.shapes) for bucket in self._plan]
 
     def _is_next_bucket_full(self) -> bool:
@@ -186,7 +193,12 @@ class Overlap:
         return sent < len(self._plan) and not self._awaited[sent]
 
     def _send_next(self, parameters: Mapping[str, Tensor], reduction: Reduction) -> None:
-        self._shipments.append(Shipment(self._plan[len(self._shipments)], parameters, reduction))
+        bucket = self._plan[len(self._shipments)]
+        # Autograd runs each node on the stream of its forward pass, and joins the streams only when backward() ends.
+        for device, stream in list(self._streams):
+            if device == bucket.device and stream != (packing := interface_of(device).current_stream(device)):
+                packing.wait_event(record(device, stream))
+        self._shipments.append(Shipment(bucket, parameters, reduction))
 
 
 def _is_dense(parameter: Tensor) -> bool:
