@@ -112,6 +112,18 @@ def test_on_a_device_buckets_stop_when_the_job_gets_another_process_set():
 
 
 @as_on_a_device
+def test_on_a_device_no_bucket_leaves_beside_torch_distributed():
+    with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo"):
+        torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        with watching_submissions() as operations:
+            compare(lambda run: run.train(run.optimizer(), range(4)), wide)
+    finally:
+        torch.distributed.destroy_process_group()
+    assert not operations
+
+
+@as_on_a_device
 def test_a_bucket_waits_for_a_gradient_from_another_stream():
     side, main, last = parameters = leaf(0), leaf(0), leaf(0)
     with forced_overlap(in_pairs) as sent, fake_streams.simulated() as device:

@@ -59,7 +59,9 @@ def is_worthwhile(engine: Engine, parameters: Sequence[Tensor]) -> bool:
     """On one host's CPU, starting early would only take a core from backward(). Every rank gets the same answer."""
     if any(map(adapter.is_on_device, parameters)):
         # Device calls start in one order across process sets, so an unmatched bucket would hold up another set's.
-        return len(current.require_session().ranks) == 1
+        # And against torch.distributed's own calls in backward() a bucket has no order, on which NCCL can deadlock.
+        has_other_groups = torch.distributed.is_available() and torch.distributed.is_initialized()
+        return len(current.require_session().ranks) == 1 and not has_other_groups
     return engine.members.spans_hosts
 
 
