@@ -1,6 +1,6 @@
 import pytest
 
-from halay._control.addresses import Address, own_addresses, rank_candidates
+from halay._control.addresses import Address, is_hardware, own_addresses, rank_candidates
 from halay._control.discovery import Endpoint, choose_addresses, hosts_to_probe
 from halay._control.hub import Hub
 from halay._control.seating import FAN_OUT, Card, Seat, tree_neighbours
@@ -22,6 +22,18 @@ def test_the_fastest_subnet_that_all_share_comes_first():
     for n in range(2):
         hosts[n][1].append(on(3, n, 100000))
     assert rank_candidates(hosts)[0] == [on(2, 0, 25000), on(1, 0, 1000), on(3, 0, 100000)]
+
+
+def test_a_card_of_unknown_speed_comes_before_a_tunnel(tmp_path):
+    hosts = [(f"machine {n}", [on(9, n, 10000), on(n, n)._replace(is_hardware=True)]) for n in range(2)]
+    assert [addresses[0].interface for addresses in rank_candidates(hosts)] == ["eth0", "eth1"]
+    for name, kind in {"eth0": "", "bond0": "bond", "tun0": "", "flannel": "vxlan"}.items():
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "uevent").write_text(f"DEVTYPE={kind}\n")
+        if kind:
+            (tmp_path / name / "lower_eth0").symlink_to(tmp_path / "eth0")
+    (tmp_path / "eth0/device").mkdir()
+    assert sorted(folder.name for folder in filter(is_hardware, tmp_path.iterdir())) == ["bond0", "eth0"]
 
 
 def test_hosts_on_one_machine_use_only_loopback():

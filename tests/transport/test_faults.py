@@ -111,6 +111,38 @@ def test_a_stall_names_the_rank_that_is_late_and_not_its_leader(cluster):
     assert all(" s for rank 4 (node3.test)." in line for line in warnings), warnings
 
 
+def test_a_leader_that_cannot_speak_is_named_by_hosts_that_are_not_its_neighbours(cluster):
+    code = """
+        import ctypes
+        hvd.init()
+        hvd.barrier()
+        rank == 2 and ctypes.PyDLL(None).sleep(60)  # Holds the GIL.
+        hvd.allreduce(np.ones(1), name='w')
+    """
+    limits = ["--stall-check-warning-time-seconds", "4"]
+    with jobs.started(*HOSTS, *limits, *script(code), launcher=launcher(cluster)) as job:
+        warnings = jobs.read_until(job.stderr.fileno(), b"same names.\n", 2)
+    assert warnings.count(b"has waited") == warnings.count(b" s for rank 2 (node2.test).")
+
+
+@pytest.mark.parametrize("frozen", [2, pytest.param(1, marks=pytest.mark.slow)])
+def test_a_rank_that_freezes_inside_a_transfer_is_named(cluster, frozen):
+    code = f"""
+        import threading
+        hvd.init()
+        data = np.zeros(20_000_000)
+        hvd.barrier()
+        if rank == {frozen}:
+            threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGSTOP)).start()
+        hvd.allreduce_(data, name='big')
+    """
+    cluster.shape("100mbit")
+    flags = ["-H", "node1.test:1,node2.test:2", "--stall-check-warning-time-seconds", "4"]
+    with jobs.started(*flags, *script(code), launcher=launcher(cluster)) as job:
+        warning = jobs.read_until(job.stderr.fileno(), b"same names.\n")
+    assert f" s for rank {frozen} (node2.test).".encode() in warning
+
+
 def test_hosts_that_cannot_reach_each_other_are_named(cluster):
     cluster.cut("node2.test", "node3.test")
     result = jobs.run(*HOSTS, *script("hvd.init()"), launcher=launcher(cluster))

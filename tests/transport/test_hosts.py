@@ -3,7 +3,9 @@
 import gc
 import socket
 import threading
+import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -59,6 +61,13 @@ def test_large_calls_get_the_same_bits_however_they_arrive():
     if not hvd.rank():
         handles = [hvd.allreduce_async(array, name=str(index)) for index, array in enumerate(arrays)]
     assert np.array_equal(list(map(hvd.synchronize, handles)), one_by_one)
+
+
+def test_the_last_to_join_does_not_depend_on_the_clocks():
+    with mock.patch("time.time_ns", return_value=time.time_ns() - hvd.rank() * 10**12):
+        for _ in range(2 * (hvd.rank() == 3)):
+            hvd.allreduce(1.0)
+        assert hvd.join() == 3
 
 
 def test_process_sets_within_and_across_hosts():

@@ -1,5 +1,6 @@
 """The addresses of this host, and which of a job's addresses are worth trying."""
 
+import contextlib
 import ctypes
 import ipaddress
 import os
@@ -21,6 +22,7 @@ class Address(NamedTuple):
     ip: str
     subnet: str
     megabits: int = 0  # 0 if the driver doesn't say.
+    is_hardware: bool = False
 
     @property
     def is_ipv6(self) -> bool:
@@ -68,8 +70,8 @@ def network_identity() -> str:
 def rank_candidates(hosts: Sequence[tuple[str, Sequence[Address]]]) -> list[list[Address]]:
     """From each host's network identity and addresses: those at which the others may reach it, the best first.
 
-    An address that two machines have, as Docker's bridge does, leads nowhere. The best of the rest is on the subnet
-    that most hosts share, and then on the fastest link.
+    An address that two machines have, as Docker's bridge does, leads nowhere. The best of the rest is on a network
+    card and not a tunnel, whose stated speed is made up; then on the subnet that most hosts share; then the fastest.
     """
     holders: dict[str, set[str]] = defaultdict(set)
     for identity, addresses in hosts:
@@ -81,7 +83,10 @@ def rank_candidates(hosts: Sequence[tuple[str, Sequence[Address]]]) -> list[list
         for _, addresses in hosts
     ]
     sharers = Counter(subnet for addresses in usable for subnet in {address.subnet for address in addresses})
-    return [sorted(each, key=lambda a: (-sharers[a.subnet], -a.megabits, a.is_ipv6, a.subnet)) for each in usable]
+    return [
+        sorted(each, key=lambda a: (not a.is_hardware, -sharers[a.subnet], -a.megabits, a.is_ipv6, a.subnet))
+        for each in usable
+    ]
 
 
 def _list_addresses() -> Iterator[Address]:
@@ -102,13 +107,25 @@ def _list_addresses() -> Iterator[Address]:
             prefix = int.from_bytes(ctypes.string_at(entry.mask + offset, length)).bit_count()
             if ip.version == 4 or not ip.is_link_local:  # That would need the other side's name for the link.
                 name = os.fsdecode(entry.name)
-                yield Address(name, str(ip), str(ipaddress.ip_network((ip, prefix), strict=False)), _megabits(name))
+                subnet = ipaddress.ip_network((ip, prefix), strict=False)
+                folder = Path("/sys/class/net", name.partition(":")[0])
+                yield Address(name, str(ip), str(subnet), _megabits(folder), is_hardware(folder))
     finally:
         libc.freeifaddrs(first)
 
 
-def _megabits(interface: str) -> int:
+def is_hardware(interface: Path) -> bool:
+    """From its folder in sysfs: whether it is a card, or a bond, bridge or VLAN on one."""
+    if os.path.exists(interface / "device"):
+        return True
+    with contextlib.suppress(OSError):
+        if "DEVTYPE=vxlan" not in (interface / "uevent").read_text():
+            return any(map(is_hardware, interface.glob("lower_*")))
+    return False
+
+
+def _megabits(interface: Path) -> int:
     try:
-        return max(0, int(Path("/sys/class/net", interface, "speed").read_text()))
+        return max(0, int((interface / "speed").read_text()))
     except (OSError, ValueError):
         return 0

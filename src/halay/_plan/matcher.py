@@ -7,7 +7,7 @@ from typing import NamedTuple
 from halay._plan.members import Members
 from halay._plan.mismatch import describe_deadlock, find_mismatch
 from halay._plan.posts import Announcement, Key, Stance
-from halay._request import Kind, Payloads, Signature
+from halay._request import Kind, Payloads, Signature, pack_counts
 
 # One call, as far as it is known: each member's announcement of it.
 _Call = dict[int, Announcement]
@@ -40,15 +40,20 @@ class Matcher:
         self._open: dict[Key, list[_Call]] = {}
         self._joined: _Call = {}
         self._waiting = [0] * len(members)
+        self._round = 0
 
     def advance(self, posts: Sequence[Sequence[Announcement]]) -> list[Match]:
         """Take one round's posts, in member order."""
+        self._round += 1
         touched: dict[Key, None] = {}
         for member, post in enumerate(posts):
             for announcement in post:
                 self._waiting[member] += announcement.stance is not Stance.CONTINUES
                 if announcement.signature.kind is Kind.JOIN:
-                    self._joined[member] = announcement
+                    # Hosts' clocks differ, so they only decide between members that join in one round.
+                    self._joined[member] = announcement._replace(
+                        payload=pack_counts([self._round]) + announcement.payload
+                    )
                     touched.update(dict.fromkeys(self._open))
                 else:
                     self._add(member, announcement)

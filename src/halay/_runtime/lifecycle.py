@@ -61,7 +61,7 @@ def is_initialized() -> bool:
 
 
 def _end(cause: Cause) -> None:
-    # No lock: a signal handler or another thread must be able to end a wait inside init().
+    # No lock: a signal handler or another thread must be able to end a wait while init() adds process sets.
     if current.session is None or current.is_forked:
         return
     session, current.session = current.session, None

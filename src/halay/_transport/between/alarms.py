@@ -71,7 +71,8 @@ class Alarms:
         self._host = host
         self._lines = {line.fileno(): _Line(line, member, unreachable_seconds) for line, member in lines}
         self._alarm: _Alarm | None = None
-        self._grace_ends = 0.0
+        self._raised_at = 0.0
+        self._unreachable_seconds = unreachable_seconds
         self._last_state: object = None
         self._is_closing = self._is_abandoned = False
         self._kick = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
@@ -144,13 +145,12 @@ class Alarms:
     def _raise(self, alarm: _Alarm) -> None:
         if self._alarm is None or alarm.after_calls < self._alarm.after_calls:
             self._alarm = alarm
-            self._grace_ends = time.monotonic() + _GRACE_SECONDS * (alarm.after_calls == 0)
+            self._raised_at = time.monotonic()
 
     def _settle(self) -> bool:
         """Whether this host has stopped for good."""
         host = self._host
-        is_spared = host.phase is Phase.RUNNING and time.monotonic() < self._grace_ends
-        if self._alarm is not None and host.finished_calls >= self._alarm.after_calls and not is_spared:
+        if self._alarm is not None and self._is_due(self._alarm):
             host.fail(Cause(self._alarm.cause), self._alarm.culprit)
         fault = host.fault()
         # A leader that is inside a call may yet finish it.
@@ -158,6 +158,13 @@ class Alarms:
             return False
         self._raise(_Alarm(host.finished_calls, *fault))
         return True
+
+    def _is_due(self, alarm: _Alarm) -> bool:
+        age = time.monotonic() - self._raised_at
+        if self._host.finished_calls < alarm.after_calls:
+            # What the other host has sent may never arrive, and nothing watches a host that has said goodbye.
+            return age > max(self._unreachable_seconds, _LINGER_SECONDS)
+        return bool(alarm.after_calls) or self._host.phase is not Phase.RUNNING or age > _GRACE_SECONDS
 
     def _spread_alarm(self, is_over: bool) -> None:
         """Shutting a line says that every host on this side of it has stopped."""
@@ -178,8 +185,11 @@ class Alarms:
         state = (self._host.finished_calls, self._host.phase)
         own = self._host.late_members() if state == self._last_state else []
         self._last_state = state
+        # A leader that is frozen, or holds the GIL, cannot say that it is late.
+        awaited = self._host.awaited_leader
+        heard = {line: line.late or [line.member] * (line.member == awaited) for line in self._lines.values()}
         for line in self._lines.values():
-            others = [member for other in self._lines.values() if other is not line for member in other.late]
+            others = [member for other, members in heard.items() if other is not line for member in members]
             late = sorted(own + others)[:_MAX_NAMED]
             if late != line.told_late and line.flush():
                 line.told_late = late

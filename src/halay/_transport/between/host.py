@@ -30,9 +30,11 @@ class Host:
         self.members = members
         self.me = me
         self.is_leader = me == members[LEADER]
-        # These two are read by the alarms' thread.
+        # These three are read by the alarms' thread.
         self.phase = Phase.IDLE
         self.finished_calls = 0
+        # The leader whose connection this one has been waiting on for a while.
+        self.awaited_leader: int | None = None
 
     def learn(self, members_by_host: Sequence[Sequence[int]]) -> None:
         self.members_by_host = members_by_host
@@ -67,9 +69,8 @@ class Host:
         return _native.Channel(os.memfd_create("halay", os.MFD_CLOEXEC), 0, 1, False, lambda waited: None)
 
     def late_members(self) -> list[int]:
-        if self.phase in (Phase.IDLE, Phase.OPENING):
-            return [self.members[index] for index in self.channel.late_members(self.phase is Phase.IDLE)]
-        return []
+        """Those of this host. One that is idle is late for the next call."""
+        return [self.members[index] for index in self.channel.late_members(self.phase is Phase.IDLE)]
 
     # The channel knows its members by their index on this host. A culprit from anywhere is stored above those.
     def fail(self, cause: Cause, culprit: int) -> None:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 from halay import _native
 from halay._request import Address, Addresses, Label
 from halay._transport.between.alarms import Alarms
-from halay._transport.between.host import Host, Phase
+from halay._transport.between.host import LEADER, Host, Phase
 from halay._transport.between.moves import Moves
 from halay._transport.between.network import Network
 from halay._transport.between.pipeline import Pipeline
@@ -112,10 +112,15 @@ class BetweenHosts:
         return self._call(self._moves.alltoall, source, sent, target, received, longest)
 
     def late_members(self) -> list[int]:
-        if self._host.phase is not Phase.RUNNING or not self._host.is_leader:
-            return self._host.late_members()
-        late, neighbour = self._rounds.alarms.late_members(), self._waiter.neighbour
-        return [neighbour] if not late and neighbour is not None and self._waited > _SILENCE_SECONDS else late
+        host = self._host
+        if (own := host.late_members()) or host.phase is not Phase.RUNNING or not host.is_leader:
+            return own
+        if (late := self._rounds.alarms.late_members()) or self._waited < _SILENCE_SECONDS:
+            return late
+        if host.awaited_leader is not None:
+            return [host.awaited_leader]
+        # The network doesn't say which of the other leaders it waits for.
+        return [members[LEADER] for members in host.members_by_host if members[LEADER] != host.me]
 
     def wake(self) -> None:
         self._host.channel.wake()
@@ -150,7 +155,8 @@ class BetweenHosts:
 
     def _tick(self, waited: float) -> None:
         # Further into a call, a member waits for its leader, who alone knows the reason and so speaks for the host.
-        if self._is_started and self._host.phase is not Phase.RUNNING:
+        if self._is_started and (self._host.is_leader or self._host.phase is not Phase.RUNNING):
+            self._waited = 0.0
             self._on_wait(waited)
 
     def _tick_for_hosts(self, waited: float) -> None:

@@ -124,12 +124,13 @@ class Tree:
 
     def is_round_open(self) -> bool:
         """If not, one of the `edges` becomes readable when that changes."""
-        for child in self._children:
-            if child.peek() == _Kind.LISTENING:
-                child.receive()
-                child.is_listening = True
-        if any(edge.peek() not in (None, _Kind.LISTENING) for edge in self.edges):
-            return True
+        for edge in self.edges:
+            # Each edge is left with nothing unread, or a message behind LISTENING would wake nobody.
+            while (kind := edge.peek()) == _Kind.LISTENING:
+                edge.receive()
+                edge.is_listening = True
+            if kind is not None:
+                return True
         if self._parent is not None and not self._parent.is_listening:
             self._parent.is_listening = True
             self._parent.send(_Kind.LISTENING)
