@@ -11,6 +11,7 @@ those that the mark names. `--transport gloo` runs every other test of ranks on 
 
 import inspect
 import itertools
+import signal
 
 import pytest
 from hypothesis import settings
@@ -31,6 +32,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # A shell's `&` ignores Ctrl-C, and every process that a test starts would inherit that.
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
     config.addinivalue_line("markers", "ranks(*sizes, seconds=120, environments={}): run on every rank of a real job")
     config.addinivalue_line("markers", "transports(*names): run a test of ranks over each of these, or over all")
 
