@@ -337,7 +337,13 @@ static PyObject *combine(PyObject *module, PyObject *args) {
     if (!PyErr_Occurred()) {
         PyThreadState *thread = PyEval_SaveThread();
         uint64_t mode = float_mode_reset();
-        kernels_reduce(layout.type, layout.op, (Reduction){out, in, count, layout.bytes, layout.postscale, divisor});
+        Reduction job = {.out = out,
+                         .in = in,
+                         .count = count,
+                         .bytes = layout.bytes,
+                         .factor = layout.postscale,
+                         .divisor = divisor};
+        kernels_reduce(layout.type, layout.op, job);
         float_mode_restore(mode);
         PyEval_RestoreThread(thread);
     }
@@ -358,20 +364,13 @@ static PyObject *select_kernels(PyObject *module, PyObject *args) {
     { #name, (PyCFunction)(void (*)(void))method_##name, convention, NULL }
 
 static PyMethodDef channel_methods[] = {
-    ENTRY(agree, METH_FASTCALL),
-    ENTRY(exchange, METH_FASTCALL),
-    ENTRY(listen, METH_FASTCALL),
-    ENTRY(allreduce, METH_FASTCALL),
-    ENTRY(broadcast, METH_FASTCALL),
-    ENTRY(reducescatter, METH_FASTCALL),
-    ENTRY(allgather, METH_FASTCALL),
-    ENTRY(alltoall, METH_FASTCALL),
-    ENTRY(wake, METH_NOARGS),
-    ENTRY(abort, METH_VARARGS),
-    ENTRY(fault, METH_NOARGS),
-    ENTRY(close, METH_NOARGS),
-    ENTRY(late_members, METH_VARARGS),
-    {0},
+    ENTRY(agree, METH_FASTCALL),       ENTRY(exchange, METH_FASTCALL),
+    ENTRY(listen, METH_FASTCALL),      ENTRY(allreduce, METH_FASTCALL),
+    ENTRY(broadcast, METH_FASTCALL),   ENTRY(reducescatter, METH_FASTCALL),
+    ENTRY(allgather, METH_FASTCALL),   ENTRY(alltoall, METH_FASTCALL),
+    ENTRY(wake, METH_NOARGS),          ENTRY(abort, METH_VARARGS),
+    ENTRY(fault, METH_NOARGS),         ENTRY(close, METH_NOARGS),
+    ENTRY(late_members, METH_VARARGS), {0},
 };
 
 static PyType_Slot channel_slots[] = {
