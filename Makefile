@@ -5,16 +5,20 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 PACKAGE := pyproject.toml setup.py constraints.txt $(wildcard native/*.c native/*.h)
 
-.PHONY: demo test test-full lint clean
+.PHONY: demo test test-full bytecode lint clean
 
 demo: $(VENV)/has-demo
 	$(BIN)/halay demo $(ARGS)
 
-test: $(VENV)/has-all
+test: bytecode
 	$(BIN)/python -m pytest $(ARGS)
 
-test-full: $(VENV)/has-all
+test-full: bytecode
 	$(BIN)/python -m pytest -m '' $(ARGS)
+
+# The tests start thousands of processes. Under PYTHONDONTWRITEBYTECODE each would compile Halay anew.
+bytecode: $(VENV)/has-all
+	@$(BIN)/python -m compileall -q src
 
 lint: $(VENV)/has-all
 	$(BIN)/ruff check

@@ -65,6 +65,7 @@ def test_measures_allreduce_and_training_beside_gloo(tmp_path):
     assert "[4/4] training the deep model" in finished.stderr
 
 
+@pytest.mark.slow
 def test_measures_tensorflow_without_torch(tmp_path):
     environment = at_start_up(tmp_path, without("torch"))
     finished, results = bench(tmp_path, "--parts=tape,fit --peers=none --models=conv", (), environment)

@@ -52,6 +52,7 @@ def test_the_hosts_have_one_shaped_link_and_no_way_out(can_make_hosts, is_privil
     assert not any(psutil.pid_exists(int(host[1].removeprefix("--target="))) for host in hosts)
 
 
+@pytest.mark.slow
 def test_measures_between_two_hosts(can_make_hosts, tmp_path):
     finished, results = bench(tmp_path, "--parts=hosts --link-sizes=4,4MiB --link-mbit=500 --models=deep")
     assert finished.returncode == 0, finished.stdout

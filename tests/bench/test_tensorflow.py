@@ -29,6 +29,7 @@ def test_the_models_are_those_that_the_docs_describe():
     assert weights == {"conv": 21_840, "wide": 5_824_522, "deep": 839_690}
 
 
+@pytest.mark.slow
 def test_a_thread_that_polls_is_background_and_the_compute_thread_is_not(tmp_path):
     # In a process of its own, since TensorFlow's pools are sized once. Only CPU clocks are compared.
     script = """

@@ -40,6 +40,7 @@ def test_learns_the_digits_on_several_ranks():
     assert re.search(r"Throughput: [\d,]+ images/s", finished.stdout)
 
 
+@pytest.mark.slow
 def test_three_ranks_train_and_count_as_one_does(tmp_path):
     # No length divides by three, and the last batch leaves two ranks with nothing.
     arrays = make_arrays(train=49, test=13, height=37, width=5, labels=(1, 2, 5, 9))

@@ -153,6 +153,7 @@ def test_hosts_whose_files_differ(tmp_path):
         assert expected in report.text
 
 
+@pytest.mark.slow
 def test_a_host_that_dies_during_the_checks(cluster):
     cluster.cut("node1.test", "node2.test")  # Keeps the probes waiting.
     command = [*cluster.prefix(), *DOCTOR, ",".join(cluster.hosts)]

@@ -36,6 +36,7 @@ def test_an_allreduce_in_place_needs_at_most_8_mib(view):
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.slow
 def test_memory_does_not_grow_over_100_000_calls():
     data, strided = np.ones(16), np.ones(16)[::2]
 

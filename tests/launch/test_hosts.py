@@ -93,6 +93,7 @@ def test_impossible_jobs_are_refused(text, size, message):
         place(parse_hosts(text), size)
 
 
+@pytest.mark.slow
 def test_the_largest_list_is_placed_and_a_larger_one_is_refused():
     hosts = [Host(f"n{number}.test") for number in range(100_001)]
     assert place(hosts[:-1], None)[-1].placements == [Placement(99_999, 100_000, 0, 1, 99_999, 100_000, "n99999.test")]

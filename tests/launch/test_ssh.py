@@ -187,6 +187,7 @@ def test_a_login_that_hangs(cluster, tmp_path):
     assert "node1.test is not ready after 1 s" in said
 
 
+@pytest.mark.slow
 def test_a_prompt_in_a_start_up_file_is_shown_long_before_the_time_is_up(cluster):
     launcher = [*cluster.prefix(), *HALAY_RUN]
     with (

@@ -135,6 +135,7 @@ def test_a_failed_rank_ends_the_job_under_mpich(cluster, tmp_path, hosts, how, c
 
 
 @pytest.mark.parametrize("launcher", [open_mpi, mpich])
+@pytest.mark.slow
 def test_a_rank_that_never_calls_init_is_not_awaited_for_ever(cluster, launcher):
     result = launcher(cluster, "12", "fail", "absent", HOROVOD_START_TIMEOUT="2")
     assert result.returncode and "rank 0 has waited" in result.stderr

@@ -141,6 +141,7 @@ def test_ctrl_c_ends_an_eager_wait(tmp_path):
     jobs.wait_until((tmp_path / "interrupted").exists)
 
 
+@pytest.mark.slow
 def test_a_script_may_end_while_its_pipeline_prefetches():
     code = """
         import tensorflow as tf, halay.tensorflow as hvd

@@ -305,8 +305,9 @@ def test_a_bucket_from_a_call_that_failed_on_one_rank_is_not_mixed_into_the_next
     weight = leaf(0)
     with forced_overlap():
         optimizer = planned(weight)
-        # The pool's ranks have no other thread, so this deadlock is broken with an error.
-        with pytest.raises(hvd.MismatchError, match="wait for each other"):
+        # Only ranks with no other thread get an error for a deadlock, and torch.compile leaves one in the pool's.
+        alone = mock.patch("halay._engine.engine._is_only_thread", return_value=True)
+        with alone, pytest.raises(hvd.MismatchError, match="wait for each other"):
             weight.grad = leaf(100).detach()
             hvd.barrier() if hvd.rank() else optimizer.step()
         for _ in range(2):

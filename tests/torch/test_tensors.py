@@ -159,6 +159,7 @@ def test_shared_memory_in_a_group_is_counted_once(count):
         assert_same(mine, 3 * values)
 
 
+@pytest.mark.slow
 def test_over_2_gib():
     mine = torch.empty(2**31 + 5, dtype=torch.uint8).fill_(hvd.rank() + 1)
     mine[-1] = 10 * (hvd.rank() + 1)

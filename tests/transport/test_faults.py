@@ -98,6 +98,7 @@ def test_a_cut_link_ends_the_wait_but_a_busy_rank_does_not(cluster):
     assert b"rank 1 (node2.test) could no longer be reached over the network while rank 0" in output
 
 
+@pytest.mark.slow
 def test_a_stall_names_the_rank_that_is_late_and_not_its_leader(cluster):
     code = """
         hvd.init()
@@ -125,7 +126,8 @@ def test_a_leader_that_cannot_speak_is_named_by_hosts_that_are_not_its_neighbour
     assert warnings.count(b"has waited") == warnings.count(b" s for rank 2 (node2.test).")
 
 
-@pytest.mark.parametrize("frozen", [2, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("frozen", [1, 2])
+@pytest.mark.slow
 def test_a_rank_that_freezes_inside_a_transfer_is_named(cluster, frozen):
     code = f"""
         import threading
@@ -166,6 +168,7 @@ def test_named_interfaces_are_used_and_passed_on_to_nccl(cluster):
 
 
 @pytest.mark.parametrize(("late", "text"), [("sys.exit(0)", "rank 3 exited"), ("time.sleep(60)", "for rank 3 to call")])
+@pytest.mark.slow
 def test_init_names_the_rank_on_another_host_that_does_not_come(cluster, late, text):
     code = f"rank == 3 and {late}\nhvd.init()"
     result = jobs.run(*HOSTS, "--start-timeout", "8", *script(code), launcher=launcher(cluster))
