@@ -82,7 +82,8 @@ def test_over_2_gib_between_hosts():
     assert (values[[0, 2**31, -1]].tolist(), np.count_nonzero(values)) == ([3, 3, 3], 3)
     mine = values[: len(values) * hvd.rank()]
     assert np.flatnonzero(hvd.allgather(mine)).tolist() == [0, 2**31, 2**31 + 76]
-    assert np.count_nonzero(hvd.alltoall(mine, [len(mine), 0])[0]) == 3 * (hvd.rank() == 0)
+    rows = mine.reshape(-1, 5)  # The counts that come back are int32.
+    assert np.count_nonzero(hvd.alltoall(rows, [len(rows), 0])[0]) == 3 * (hvd.rank() == 0)
 
 
 def test_compression_rounds_and_restores_the_dtype():
