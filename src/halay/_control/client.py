@@ -46,7 +46,7 @@ def meet_at_hub(settings: Settings, among: Sequence[int], card: Card) -> Seat:
 
 def await_rendezvous(settings: Settings) -> None:
     """Where a rank holds it: wait until that one has called init()."""
-    watch, began = StartWatch(settings, "init()"), time.monotonic()
+    watch = StartWatch(settings, "init()")
     while True:
         with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
             connection.settimeout(TICK_SECONDS)
@@ -54,7 +54,7 @@ def await_rendezvous(settings: Settings) -> None:
                 return
         if watch.is_due():
             watch.complain(f"the first rank on {settings.placement.hostname}")
-        time.sleep(min(0.002 + (time.monotonic() - began) / 10, TICK_SECONDS))
+        watch.pause(0.002, TICK_SECONDS)
 
 
 def report_loss(settings: Settings, peer: int) -> None:

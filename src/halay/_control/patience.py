@@ -19,6 +19,10 @@ class StartWatch:
     def is_due(self) -> bool:
         return time.monotonic() - self._began >= min(self._next_warning, self._patience.fail_after)
 
+    def pause(self, least: float, most: float) -> None:
+        """Between two looks. It grows with the wait, so that many ranks don't swamp what they poll."""
+        time.sleep(min(least + (time.monotonic() - self._began) / 10, most))
+
     def complain(self, missing: str, hint: str = "") -> None:
         """Once `is_due`: warn or raise. `missing` is as in "ranks 1, 2"."""
         waited = time.monotonic() - self._began

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
-from halay._config import Patience, read_device_backends
+from halay._config import Patience
 from halay._engine.devices import Devices
 from halay._engine.execute import Agreed, Executor
 from halay._engine.faults import StallError, StallWatch, describe_fault
@@ -44,8 +44,8 @@ class Engine:
         connect: Callable[[OnWait], Transport],
         patience: Patience,
         on_lost_rank: Callable[[int], None],
-        device_backends: Mapping[str, str] | None = None,
-        address: str = "127.0.0.1",
+        device_backends: Mapping[str, str],
+        address: str,
     ) -> None:
         """`address` is where the other members reach this host, for a device's back end that cannot find it."""
         self.members = members
@@ -55,8 +55,7 @@ class Engine:
         self._on_lost_rank = on_lost_rank
         self._transport = connect(self._check_for_stall)
         self._wheel = wheel = Wheel()
-        backends = read_device_backends() if device_backends is None else device_backends
-        self._devices = Devices(self._transport, members, me, backends, address, lambda: bool(wheel.holder))
+        self._devices = Devices(self._transport, members, me, device_backends, address, lambda: bool(wheel.holder))
         self._executor = Executor(self._transport, self._devices, members, me)
         self._rounds = Rounds(self._transport, self._executor, members, me)
         self._stalls = StallWatch(patience, members, me)

@@ -35,6 +35,9 @@ class JobHosts:
     def host_of(self) -> Mapping[int, int]:
         return {rank: host for host, ranks in enumerate(self.ranks) for rank in ranks}
 
+    def ip_of(self, rank: int) -> str:
+        return self.addresses[self.host_of[rank]].ip
+
     def group(self, ranks: Sequence[int]) -> list[list[int]]:
         """The members of a process set by host."""
         groups: dict[int, list[int]] = {}
@@ -86,9 +89,6 @@ def connect_subset(
     rank, groups = arrival.placement.rank, hosts.group(ranks)
     leaders = [ranks[members[0]] for members in groups]
 
-    def ip_of(rank: int) -> str:
-        return hosts.addresses[hosts.host_of[rank]].ip
-
     def fault_in_job() -> tuple[int, int] | None:
         fault = job_fault()
         return (fault[0], ranks.index(fault[1])) if fault and fault[1] in ranks else None
@@ -98,9 +98,9 @@ def connect_subset(
         above, children = tree_neighbours(leaders.index(rank), len(leaders))
         parent = None
         if above is not None:
-            parent = (groups[above][0], ip_of(leaders[above]), ports[leaders[above]], f"rank {leaders[above]}")
+            parent = (groups[above][0], hosts.ip_of(leaders[above]), ports[leaders[above]], f"rank {leaders[above]}")
         _link(transport, arrival, ranks.index(rank), door, parent, len(children), [transport.fault, fault_in_job])
-    transport.start(groups, functools.partial(_connect_network, arrival, leaders, ip_of(rank)))
+    transport.start(groups, functools.partial(_connect_network, arrival, leaders, hosts.ip_of(rank)))
 
 
 def _link(

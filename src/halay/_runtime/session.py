@@ -89,7 +89,7 @@ class Session:
         if set_id == GLOBAL_ID:
             self._job_fault = transport.fault
         settings, job = self._arrival.settings, self._hosts
-        address = job.addresses[job.host_of[self.placement.rank]].ip if job else "127.0.0.1"
+        address = job.ip_of(self.placement.rank) if job else "127.0.0.1"
         self.engines[set_id] = Engine(
             self._members(ranks),
             ranks.index(self.placement.rank),
@@ -123,7 +123,7 @@ class Session:
         job, rank = self._hosts, self.placement.rank
         assert job is not None
         is_leader = any(ranks[members[0]] == rank for members in groups)
-        with Door(job.addresses[job.host_of[rank]].ip) if is_leader else contextlib.nullcontext() as door:
+        with Door(job.ip_of(rank)) if is_leader else contextlib.nullcontext() as door:
             posts = self.agree(call, "opened the set", str(door.port).encode() if door else b"")
             ports = {leader: int(port) for leader, port in enumerate(posts) if port}
 

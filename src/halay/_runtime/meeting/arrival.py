@@ -49,11 +49,12 @@ def arrive(
     if comm is None:  # Which ranks a communicator holds is unknown here, and its meeting needs no name.
         _meetings[tuple(among)] += 1
     occasion = f"{list(among)}/{_meetings[tuple(among)]}"
-    name = f"{_job_key(settings)}/{occasion}"
+    job_key = _job_key(settings)
+    name = f"{job_key}/{occasion}"
 
     seat = door = None
     is_one_host = given.local_size == given.size and settings.launcher is not Launcher.NONE
-    if len(members) == 1 or (is_one_host and comm is None and (is_ours or _job_key(settings))):
+    if len(members) == 1 or (is_one_host and comm is None and (is_ours or job_key)):
         rank = members.index(given.rank) if len(members) > 1 else 0
         placement = Placement(rank, len(members), rank, len(members), 0, 1, given.hostname)
     else:

@@ -5,7 +5,6 @@ import errno
 import hashlib
 import selectors
 import socket
-import time
 from collections.abc import Sequence
 
 from halay._config import Settings
@@ -93,12 +92,12 @@ def attend(
     hint: str = "",
 ) -> Seat:
     """The chair is at one of `addresses`, and messages call it `first`."""
-    watch, began, ports = StartWatch(settings, "init()"), time.monotonic(), ports_of(name)
+    watch, ports = StartWatch(settings, "init()"), ports_of(name)
     request = {"card": card._asdict(), "among": list(among)}
     while not (connection := _find_chair(settings, addresses, ports, name)):
         if watch.is_due():
             watch.complain(first, f"{hint}. No firewall may block its ports {ports}")
-        time.sleep(min(0.01 + (time.monotonic() - began) / 10, 1))
+        watch.pause(0.01, 1)
     reader = StreamReader()
     with connection:
         try:

@@ -4,7 +4,6 @@ import functools
 import hashlib
 import json
 import os
-import time
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -15,6 +14,7 @@ from halay._control.seating import Card, Seat, arrange
 from halay._errors import list_ranks
 
 _LONGEST_CONNECT_SECONDS = 24 * 3600
+_PAUSE_SECONDS = (0.005, 0.5)
 
 
 def take_seat(settings: Settings, members: Sequence[int], card: Card) -> Seat:
@@ -28,14 +28,14 @@ def take_seat(settings: Settings, members: Sequence[int], card: Card) -> Seat:
         return _chair(store, board, settings, members, card)
 
     seat_key, token = f"halay/{os.urandom(12).hex()}", None
-    watch, began = StartWatch(settings, "init()"), time.monotonic()
+    watch = StartWatch(settings, "init()")
     while not store.check([seat_key]):
         if store.check([board]) and (newest := store.get(board).decode()) != token:
             token = newest
             store.set(f"halay/{token}/{settings.placement.rank}", json.dumps([seat_key, card._asdict()]))
         if watch.is_due():
             watch.complain(f"rank {members[0]} and any that it waits for")
-        _pause(began)
+        watch.pause(*_PAUSE_SECONDS)
     seat = Seat.from_json(json.loads(store.get(seat_key)))
     store.delete_key(seat_key)
     return seat
@@ -45,11 +45,11 @@ def _chair(store: Any, board: str, settings: Settings, members: Sequence[int], c
     token = os.urandom(12).hex()
     store.set(board, token)
     keys = {rank: f"halay/{token}/{rank}" for rank in members[1:]}
-    watch, began = StartWatch(settings, "init()"), time.monotonic()
+    watch = StartWatch(settings, "init()")
     while not store.check(list(keys.values())):
         if watch.is_due() and (missing := [rank for rank, key in keys.items() if not store.check([key])]):
             watch.complain(list_ranks(sorted(missing)))
-        _pause(began)
+        watch.pause(*_PAUSE_SECONDS)
     posts = [json.loads(store.get(key)) for key in keys.values()]
     own, *seats = arrange([card._asdict(), *(theirs for _, theirs in posts)])
     for key, (seat_key, _), seat in zip(keys.values(), posts, seats, strict=True):
@@ -67,7 +67,3 @@ def _open_store(host: str, port: int, is_server: bool, seconds: float) -> Any:
 
     timeout = timedelta(seconds=seconds)
     return TCPStore(host, port, None, is_server, timeout, wait_for_workers=False, multi_tenant=True)
-
-
-def _pause(began: float) -> None:
-    time.sleep(min(0.005 + (time.monotonic() - began) / 10, 0.5))
