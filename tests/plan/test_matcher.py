@@ -136,3 +136,14 @@ def test_a_tensor_travels_if_any_rank_marks_it():
     assert travelling_tensors([b"\1\0\0\4", None, b"\0\0\5\4"]) == [0, 2]
     assert travelling_tensors([b"\0\0", b"\1\1"]) is None
     assert travelling_tensors([b"", None]) is None
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_calls_that_all_submit_in_one_order_run_in_that_order(seed):
+    rng = random.Random(seed)
+    scripts = [[request(number) for number in range(20)] for _ in range(3)]
+    matcher, ran = Matcher(members(3)), []
+    while any(scripts):
+        posts = [[script.pop(0) for _ in range(min(len(script), rng.randint(0, 3)))] for script in scripts]
+        ran += [match.key for match in matcher.advance(posts)]
+    assert ran == list(range(20))

@@ -1,6 +1,7 @@
 """Pairs up the members' requests, whatever their order."""
 
 import enum
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -38,6 +39,10 @@ class Matcher:
         self._members = members
         # A member's n-th open request under a key pairs with the n-th of each other member.
         self._open: dict[Key, list[_Call]] = {}
+        # Calls that one round decides run in the order in which they were opened, so that ranks which submit in one
+        # order run in that order too.
+        self._age: dict[Key, int] = {}
+        self._ages = itertools.count()
         self._joined: _Call = {}
         self._waiting = [0] * len(members)
         self._round = 0
@@ -58,7 +63,7 @@ class Matcher:
                 else:
                     self._add(member, announcement)
                     touched[announcement.key] = None
-        matches = [match for key in touched for match in self._settle(key)]
+        matches = [match for key in sorted(touched, key=self._age.__getitem__) for match in self._settle(key)]
         if len(self._joined) == len(self._members):
             matches.append(self._close(self._joined, Verdict.RUN)._replace(next_number=1))
             self._joined = {}
@@ -73,6 +78,8 @@ class Matcher:
 
     def _add(self, member: int, announcement: Announcement) -> None:
         calls = self._open.setdefault(announcement.key, [])
+        if not calls:
+            self._age[announcement.key] = next(self._ages)
         for call in calls:
             if member not in call:
                 call[member] = announcement
@@ -122,7 +129,7 @@ class Matcher:
     def _take(self, key: Key) -> _Call:
         call = self._open[key].pop(0)
         if not self._open[key]:
-            del self._open[key]
+            del self._open[key], self._age[key]
         return call
 
     def _close(self, call: _Call, verdict: Verdict, error: str = "") -> Match:
