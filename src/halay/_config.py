@@ -10,6 +10,9 @@ from pathlib import Path
 
 RENDEZVOUS_VARIABLE = "HALAY_RENDEZVOUS"
 SECRET_VARIABLE = "HALAY_SECRET"
+# Every thread that Halay starts in a rank has this name. None of them makes collective calls, so with no other thread
+# present, ranks that wait for each other are deadlocked.
+THREAD_NAME = "halay"
 
 # Without an agent, nobody reports a rank that dies before it calls init(). So that wait has an end.
 _UNSUPERVISED_START_SECONDS = 600.0

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from halay._config import THREAD_NAME
 from halay._control.addresses import Address
 from halay._control.door import ANSWER_SECONDS, introduce
 
@@ -93,7 +94,7 @@ class _Attempt:
         self.is_connected = False
         self.ended_at: float | None = None
         self._socket: socket.socket | None = None
-        threading.Thread(target=self._run, args=(endpoint, ip, secret, changed), name="halay", daemon=True).start()
+        threading.Thread(target=self._run, args=(endpoint, ip, secret, changed), name=THREAD_NAME, daemon=True).start()
 
     def cancel(self) -> None:
         if self._socket is not None and self.ended_at is None:

@@ -14,6 +14,7 @@ import threading
 import time
 from dataclasses import dataclass, field
 
+from halay._config import THREAD_NAME
 from halay._control.messages import BadMessageError, Message, StreamReader, frame, receive_exactly
 
 _CHALLENGE_BYTES = 16
@@ -49,7 +50,7 @@ class Door(contextlib.AbstractContextManager["Door"]):
         self._thread: threading.Thread | None = None
 
     def open(self, secret: str, name: str) -> None:
-        self._thread = threading.Thread(target=self._serve, args=(f"{secret}/{name}",), name="halay", daemon=True)
+        self._thread = threading.Thread(target=self._serve, args=(f"{secret}/{name}",), name=THREAD_NAME, daemon=True)
         self._thread.start()
 
     def take(self, seconds: float) -> tuple[Message, socket.socket] | None:

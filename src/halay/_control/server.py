@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from halay._config import RENDEZVOUS_VARIABLE, SECRET_VARIABLE
+from halay._config import RENDEZVOUS_VARIABLE, SECRET_VARIABLE, THREAD_NAME
 from halay._control.messages import MAX_BYTES, Message, is_same_user, new_secret, seal, unseal
 from halay._errors import list_ranks
 
@@ -47,7 +47,7 @@ class Rendezvous:
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._listener, selectors.EVENT_READ)
         self._selector.register(self._stop, selectors.EVENT_READ)
-        self._thread = threading.Thread(target=self._serve, name="halay", daemon=True)
+        self._thread = threading.Thread(target=self._serve, name=THREAD_NAME, daemon=True)
         self._lock = threading.Lock()
         self._meetings: dict[tuple[int, ...], _Meeting] = {}
         self._seats: dict[socket.socket, tuple[tuple[int, ...], int]] = {}

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
-from halay._config import Patience
+from halay._config import THREAD_NAME, Patience
 from halay._engine.devices import Devices
 from halay._engine.execute import Agreed, Executor
 from halay._engine.faults import StallError, StallWatch, describe_fault
@@ -31,7 +31,6 @@ _Result = TypeVar("_Result")
 # Signals that land on another thread reach Python's handlers only between waits.
 _TICK_SECONDS = 0.2
 _CLOSE_SECONDS = 10
-_PROGRESS_THREAD = "halay"
 _BARRIER = Signature(Kind.BARRIER)
 _JOIN = Signature(Kind.JOIN)
 
@@ -229,7 +228,7 @@ class Engine:
         with self._aborting():
             self._rounds.add(operation)
             if not self._progress or self._is_closed:
-                thread = threading.Thread(target=self._make_progress, name=_PROGRESS_THREAD, daemon=True)
+                thread = threading.Thread(target=self._make_progress, name=THREAD_NAME, daemon=True)
                 thread.start()
                 self._progress.append(thread)
             self._wheel.ring()
@@ -266,7 +265,7 @@ class Engine:
             self._abort_for(error)
             reason = str(error) if isinstance(error, StallError) else f"it was ended by {error!r}"
             self._rounds.fail_all(lambda call: HorovodInternalError(f"{call} did not finish: {reason}"))
-            if threading.current_thread().name != _PROGRESS_THREAD:
+            if threading.current_thread().name != THREAD_NAME:
                 raise
 
     def _refuse_reentry(self) -> None:
@@ -318,4 +317,4 @@ class Engine:
 def _is_only_thread() -> bool:
     """Whether nothing in this process can make another call while this thread waits."""
     me = threading.get_ident()
-    return all(thread.ident == me or thread.name == _PROGRESS_THREAD for thread in threading.enumerate())
+    return all(thread.ident == me or thread.name == THREAD_NAME for thread in threading.enumerate())

@@ -75,7 +75,7 @@ def judge_greeting(host: str, python: str, greeting: Mapping[str, Any]) -> str |
             f"{python} is Python {greeting['python']} on {host}, but {ours} here. "
             "Install the same version on every host."
         )
-    install = f"Run `{python} -m pip install halay=={VERSION}` there."
+    install = f"Install it there from the same checkout or wheel as here, with `{python} -m pip install PATH`."
     if greeting.get("halay", VERSION) != VERSION:
         return f"{host} has Halay {greeting['halay']}, but this machine has {VERSION}. {install}"
     if "error" in greeting:

@@ -12,6 +12,7 @@ from typing import TypeVar
 
 from torch.distributed import Store  # type: ignore[attr-defined]
 
+from halay._config import THREAD_NAME
 from halay._errors import HorovodInternalError
 
 _Built = TypeVar("_Built")
@@ -37,7 +38,7 @@ def build_with_store(
             errors.append(error)
         store.has_news.set()
 
-    threading.Thread(target=work, name="halay", daemon=True).start()
+    threading.Thread(target=work, name=THREAD_NAME, daemon=True).start()
     began = time.monotonic()
     try:
         while True:

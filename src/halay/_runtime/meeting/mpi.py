@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from halay._config import Launcher, Settings
+from halay._config import THREAD_NAME, Launcher, Settings
 from halay._control.patience import TICK_SECONDS, StartWatch
 from halay._control.seating import Card, Seat, arrange
 from halay._errors import HorovodInternalError, notice
@@ -66,7 +66,7 @@ def _watched(settings: Settings) -> Iterator[None]:
             notice(str(error))
             os._exit(1)
 
-    thread = threading.Thread(target=keep_watch, name="halay", daemon=True)
+    thread = threading.Thread(target=keep_watch, name=THREAD_NAME, daemon=True)
     thread.start()
     try:
         yield

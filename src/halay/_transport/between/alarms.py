@@ -15,6 +15,7 @@ import time
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from halay._config import THREAD_NAME
 from halay._transport.between.host import Host, Phase
 from halay._transport.between.waits import TICK_SECONDS
 from halay._transport.interface import Cause
@@ -79,7 +80,7 @@ class Alarms:
         self._poller = select.epoll()
         for descriptor in (self._kick, *self._lines):
             self._poller.register(descriptor, select.EPOLLIN)
-        self._thread = threading.Thread(target=self._watch, name="halay", daemon=True)
+        self._thread = threading.Thread(target=self._watch, name=THREAD_NAME, daemon=True)
         self._thread.start()
 
     def late_members(self) -> list[int]:

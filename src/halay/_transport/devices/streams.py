@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from halay._config import THREAD_NAME
 from halay._request import Addresses, OnDevice
 
 
@@ -46,7 +47,7 @@ def running_on(streams: Iterable[tuple[torch.device, Any]]) -> Iterator[None]:
 def settle_on(device: torch.device) -> None:
     """A thread starts on GPU 0. If one of Halay's went back there, every rank would take memory on that GPU."""
     # Not current_thread(), which would register a framework's thread as one that could make calls for ever.
-    if any(thread.name == "halay" and thread.ident == threading.get_ident() for thread in threading.enumerate()):
+    if any(thread.name == THREAD_NAME and thread.ident == threading.get_ident() for thread in threading.enumerate()):
         interface_of(device).set_device(device)
 
 

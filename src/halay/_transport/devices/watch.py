@@ -10,6 +10,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from halay._config import THREAD_NAME
 from halay._errors import HorovodInternalError, notice
 from halay._transport.interface import Cause, Fault, Transport
 from halay._transport.torch_group import Group
@@ -44,7 +45,7 @@ class WatchedGroup:
         self._is_driven = is_driven
         self._is_device_idle = is_device_idle
         self._look_now = threading.Event()
-        self._thread = threading.Thread(target=self._watch, name="halay", daemon=True)
+        self._thread = threading.Thread(target=self._watch, name=THREAD_NAME, daemon=True)
         _in_use.add(self)
         self._thread.start()
 
