@@ -10,6 +10,7 @@ from pathlib import Path
 
 RENDEZVOUS_VARIABLE = "HALAY_RENDEZVOUS"
 SECRET_VARIABLE = "HALAY_SECRET"
+WORKER_VARIABLE = "HALAY_WORKER"
 # Every thread that Halay starts in a rank has this name. None of them makes collective calls, so with no other thread
 # present, ranks that wait for each other are deadlocked.
 THREAD_NAME = "halay"
@@ -17,6 +18,7 @@ THREAD_NAME = "halay"
 # Without an agent, nobody reports a rank that dies before it calls init(). So that wait has an end.
 _UNSUPERVISED_START_SECONDS = 600.0
 _UNREACHABLE_SECONDS = 30.0
+_CHECKPOINT_SECONDS = 60.0
 # Slurm numbers its batch, external and interactive steps from here up.
 _FIRST_SPECIAL_STEP = 0xFFFFFF00
 
@@ -43,6 +45,12 @@ class Patience:
 
     warn_after: float = 60.0
     fail_after: float = math.inf
+
+
+@dataclass(frozen=True)
+class Checkpointing:
+    folder: Path
+    seconds: float  # The least time between two writes. With 0, each commit is written unless a write is under way.
 
 
 class Launcher(enum.Enum):
@@ -85,6 +93,9 @@ class Settings:
     device_backends: Mapping[str, str]
     # What another launcher says about how the ranks can meet.
     launcher_variables: Mapping[str, str] = field(repr=False)
+    # Only in an elastic job: this process's number for life, and how often the job has dealt out ranks.
+    worker: int | None = None
+    generation: int = 0
 
 
 def read_settings(environment: Mapping[str, str] = os.environ, *, has_communicator: bool = False) -> Settings:
@@ -117,6 +128,15 @@ def read_settings(environment: Mapping[str, str] = os.environ, *, has_communicat
             for name, value in environment.items()
             if name.startswith(("SLURM_", "MASTER_", "TORCHELASTIC_", "PMI_", "PMIX_NAMESPACE", "OMPI_MCA_orte_pre"))
         },
+        worker=int(environment[WORKER_VARIABLE]) if environment.get(WORKER_VARIABLE) else None,
+    )
+
+
+def read_checkpointing(environment: Mapping[str, str] = os.environ) -> Checkpointing | None:
+    seconds = _seconds(environment, "HALAY_CHECKPOINT_SECONDS", _CHECKPOINT_SECONDS)
+    folder = environment.get("HALAY_CHECKPOINT_DIR")
+    return (
+        Checkpointing(Path(folder).expanduser().absolute(), 0.0 if seconds == math.inf else seconds) if folder else None
     )
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+from collections.abc import Sequence
 
 
 class HorovodInternalError(RuntimeError):
@@ -10,6 +11,22 @@ class HorovodInternalError(RuntimeError):
 
 class MismatchError(HorovodInternalError):
     """The ranks made calls that do not fit together. The job is still usable, and a retry won't help."""
+
+
+class UnreachableError(ConnectionError):
+    """Hosts cannot connect to each other. `ranks` has a rank of each that was not reached, if that is known."""
+
+    def __init__(self, text: str, ranks: Sequence[int] = ()) -> None:
+        super().__init__(text)
+        self.ranks = list(ranks)
+
+
+class HostsUpdatedInterrupt(RuntimeError):
+    """A worker is about to join or leave an elastic job. `elastic.run` catches it."""
+
+    def __init__(self, skip_sync: bool = False) -> None:
+        super().__init__("The job's workers are changing. Only a function that elastic.run decorates can go on.")
+        self.skip_sync = skip_sync
 
 
 def notice(text: str) -> None:

@@ -19,7 +19,9 @@ from halay._request import (
     pack_counts,
     unpack_counts,
 )
+from halay._runtime import current
 from halay._runtime.process_sets import ProcessSet, global_process_set
+from halay._transport import rehearsal
 
 _Object = TypeVar("_Object")
 _BYTES = (TensorSpec("uint8", 1, (ANY_ROWS,)),)
@@ -31,6 +33,8 @@ def broadcast_object(
     """Return the root's `obj` on every rank. What the others pass is ignored."""
     with Preparing(Kind.ALLGATHER, name, process_set) as engine:
         root = check_root(root_rank, engine.members.ranks)
+        if current.require_session().is_aside:
+            rehearsal.refuse("broadcast_object")
         is_root = root == engine.members.ranks[engine.me]
         pickled = _dump(obj) if is_root else b""
     signature = Signature(Kind.ALLGATHER, _BYTES, root=root, note="called broadcast_object")

@@ -25,7 +25,7 @@ def meet(settings: Settings, members: Sequence[int], purpose: str) -> Iterator[i
         yield os.memfd_create("halay", os.MFD_CLOEXEC)
         return
     with _Call(settings, purpose) as call:
-        call.send({"meet": list(members), "rank": settings.placement.rank})
+        call.send({"meet": list(members), "rank": settings.placement.rank, "generation": settings.generation})
         _, (memory,) = call.wait_for("memory")
         try:
             os.set_inheritable(memory, False)
@@ -66,12 +66,26 @@ def report_loss(settings: Settings, peer: int) -> None:
         call.receive()
 
 
+class Line:
+    """An elastic worker's lasting connection to the roster, by way of its agent."""
+
+    def __init__(self, settings: Settings, worker: int) -> None:
+        self._call = _Call(settings, "init()", tick=None)
+        self.send({"line": True, "rank": worker})
+
+    def send(self, message: Message) -> None:
+        self._call.send(message)
+
+    def receive(self) -> Message:
+        return self._call.receive()[0]
+
+
 class _Call(contextlib.AbstractContextManager["_Call"]):
-    def __init__(self, settings: Settings, purpose: str) -> None:
+    def __init__(self, settings: Settings, purpose: str, tick: float | None = TICK_SECONDS) -> None:
         self._settings = settings
         self._purpose = purpose
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        self._socket.settimeout(TICK_SECONDS)
+        self._socket.settimeout(tick)
         if self._socket.connect_ex(f"\0{settings.rendezvous}") or not is_same_user(self._socket):
             self._socket.close()
             raise self._no_launcher()

@@ -52,6 +52,10 @@ class Rendezvous:
         self._meetings: dict[tuple[int, ...], _Meeting] = {}
         self._seats: dict[socket.socket, tuple[tuple[int, ...], int]] = {}
         self._at_hub: dict[int, socket.socket] = {}
+        # Only in an elastic job: each worker's line to the roster, and the roster's word on the last failed generation.
+        self._lines: dict[int, socket.socket] = {}
+        self._worker_on: dict[socket.socket, int] = {}
+        self._over: Message = {"over": -1}
         self._exits: dict[int, str] = {}
         self._losses: dict[int, int] = {}
 
@@ -67,8 +71,21 @@ class Rendezvous:
 
     def deliver(self, rank: int, message: Message) -> None:
         with self._lock:
-            if rank in self._at_hub:
+            if "over" in message and message["over"] > self._over["over"]:
+                self._over = message
+                for members in list(self._meetings):
+                    self._end(members, message)
+            if rank in self._lines:
+                self._send(self._lines[rank], message)
+            elif rank in self._at_hub:
                 self._send(self._at_hub[rank] if "missing" in message else self._at_hub.pop(rank), message)
+
+    def forget(self, rank: int) -> None:
+        """Pass on the last words of a worker that has exited, and keep nothing of it. Workers come and go for days."""
+        with self._lock:
+            while rank in self._lines and _has_message(self._lines[rank]):
+                self._read(self._lines[rank])
+            self._losses.pop(rank, None)
 
     def rank_lost_by(self, rank: int) -> int | None:
         """The peer whose departure made a call on `rank` raise, if any: the cause behind its failure."""
@@ -111,7 +128,11 @@ class Rendezvous:
     def _read(self, connection: socket.socket) -> None:
         try:
             self._handle(connection, unseal(connection.recv(MAX_BYTES + 1), self._secret))
+        except BlockingIOError:  # `forget` has read it.
+            pass
         except (OSError, ValueError, KeyError, TypeError):  # A hang-up, or not one of our ranks.
+            if connection in self._worker_on:
+                del self._lines[self._worker_on.pop(connection)]
             if connection in self._seats:
                 members, rank = self._seats[connection]
                 self._end(members, {"absent": rank, "how": "died or gave up waiting"})
@@ -122,7 +143,15 @@ class Rendezvous:
             connection.close()
 
     def _handle(self, connection: socket.socket, message: Message) -> None:
-        if "meet" in message:
+        if connection in self._worker_on:
+            self._pass_up(message | {"rank": self._worker_on[connection]})
+        elif "line" in message:
+            if self._lines.setdefault(message["rank"], connection) is not connection:
+                raise ValueError("a child of the worker has called init()")
+            self._worker_on[connection] = message["rank"]
+        elif "meet" in message and message.get("generation", 0) <= self._over["over"]:
+            self._send(connection, self._over)
+        elif "meet" in message:
             self._seat(connection, tuple(message["meet"]), message["rank"])
         elif "card" in message and message["rank"] in self._at_hub:
             self._send(connection, {"taken": True})
@@ -183,3 +212,11 @@ class Rendezvous:
     def _send(self, connection: socket.socket, message: Message) -> None:
         with contextlib.suppress(OSError):  # The hang-up is seen by the next read.
             connection.send(seal(message, self._secret), socket.MSG_NOSIGNAL)
+
+
+def _has_message(connection: socket.socket) -> bool:
+    """A hang-up is left to the serving thread, which may be about to look at this connection."""
+    try:
+        return bool(connection.recv(1, socket.MSG_PEEK))
+    except OSError:
+        return False

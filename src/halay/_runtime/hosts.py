@@ -46,10 +46,11 @@ class JobHosts:
         return list(groups.values())
 
 
-def connect_job(transport: BetweenHosts, arrival: Arrival, seat: Seat, door: Door) -> JobHosts:
+def connect_job(transport: BetweenHosts, arrival: Arrival, seat: Seat, door: Door | None) -> JobHosts:
     """For the set of all ranks. It also finds out where each host can be reached."""
     secret, post = arrival.settings.secret, ""
     if seat.endpoints:
+        assert door is not None
         own, *others = seat.endpoints
         door.open(secret, str(seat.host))
         findings = probe(others, secret)

@@ -1,15 +1,19 @@
 """init() and shutdown()."""
 
 import atexit
+import contextlib
+import importlib
 import operator
 import threading
 from collections.abc import Iterable
 from typing import Any
 
 from halay import _native
-from halay._config import Placement, read_settings
-from halay._runtime import current
+from halay._config import Placement, Settings, read_settings
+from halay._errors import HorovodInternalError, MismatchError, UnreachableError
+from halay._runtime import current, membership
 from halay._runtime.meeting.mpi import is_communicator
+from halay._runtime.membership import Membership, Return
 from halay._runtime.process_sets import (
     ProcessSet,
     check_ranks,
@@ -40,14 +44,24 @@ def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = Non
         settings = read_settings(has_communicator=communicator is not None)
         among = _check_ranks(comm, settings.placement) if communicator is None else []
         sets = _list_sets(process_sets)
-        current.session = Session(settings, among, communicator)
-        global_process_set.ranks = list(range(current.session.placement.size))
-        global_process_set.mpi_comm = communicator
-        try:
-            _register_all(current.session, sets)
-        except BaseException:
-            shutdown()
-            raise
+        if (member := membership.enrol(settings)) is None:
+            _begin(settings, among, communicator, sets)
+        elif among or communicator is not None or sets:
+            raise ValueError(
+                "The ranks of an elastic job change, so init() takes neither comm nor process_sets. "
+                "Call add_process_set() in the function that elastic.run decorates."
+            )
+        else:
+            _join_generation(settings, member)
+
+
+def rejoin(comeback: Return) -> None:
+    """Leave this generation of an elastic job, and wait for the next."""
+    member = membership.of_this_process()
+    assert member is not None
+    member.comeback = _with_fault(comeback, current.require_session().fault()) if comeback.trouble else comeback
+    shutdown()
+    init()
 
 
 def shutdown() -> None:
@@ -58,6 +72,39 @@ def shutdown() -> None:
 def is_initialized() -> bool:
     """Whether `init()` has been called, and `shutdown()` not since."""
     return current.session is not None
+
+
+def _begin(settings: Settings, among: list[int], communicator: Any, sets: list[ProcessSet]) -> None:
+    current.session = Session(settings, among, communicator)
+    global_process_set.ranks = list(range(current.session.placement.size))
+    global_process_set.mpi_comm = communicator
+    try:
+        _register_all(current.session, sets)
+    except BaseException:
+        shutdown()
+        raise
+
+
+def _join_generation(settings: Settings, member: Membership) -> None:
+    """The roster counts the attempts, and ends a job that gets nowhere."""
+    while True:
+        try:
+            _begin(settings, [], None, [])
+            break
+        except MismatchError:
+            raise
+        except (HorovodInternalError, ConnectionError) as error:
+            unreachable = error.ranks if isinstance(error, UnreachableError) else []
+            member.comeback = member.comeback._replace(trouble=str(error)[:1000], unreachable=unreachable)
+    placement = current.require_session().placement
+    if member.is_aside and placement.local_size < placement.size and placement.local_rank == 0:
+        with contextlib.suppress(ImportError):  # It takes seconds, for which the others would wait later.
+            importlib.import_module("halay._transport.between.gloo")
+
+
+def _with_fault(comeback: Return, fault: tuple[int, int] | None) -> Return:
+    cause, culprit = fault or (Cause.FAILED, 0)
+    return comeback._replace(is_stalled=cause == Cause.STALLED, unreachable=[culprit] * (cause == Cause.UNREACHABLE))
 
 
 def _end(cause: Cause) -> None:

@@ -15,9 +15,9 @@ from halay._engine.faults import describe_fault
 from halay._errors import HorovodInternalError
 from halay._plan.members import Members
 from halay._request import Kind, Payloads, Request, Signature
-from halay._runtime import hosts
+from halay._runtime import hosts, membership
 from halay._runtime.meeting.arrival import arrive
-from halay._transport import shared_memory
+from halay._transport import rehearsal, shared_memory
 from halay._transport.between.transport import BetweenHosts
 from halay._transport.interface import Cause, Fault, OnWait, Transport
 
@@ -32,6 +32,9 @@ class Session:
         self.ranks: dict[int, tuple[int, ...]] = {}
         self.engines: dict[int, Engine] = {}
         self._hosts: hosts.JobHosts | None = None
+        self._job_fault: Callable[[], tuple[int, int] | None] = lambda: None
+        # Whether a call has raised because a peer was lost.
+        self.has_failed_a_call = False
         with contextlib.ExitStack() as lasting, contextlib.ExitStack() as passing:
             self._arrival = arrival = arrive(settings, among, comm, lasting, passing)
             self.placement = arrival.placement
@@ -47,6 +50,21 @@ class Session:
     def is_homogeneous(self) -> bool:
         return self._hosts is None or len(set(map(len, self._hosts.ranks))) == 1
 
+    @property
+    def is_aside(self) -> bool:
+        return self._arrival.is_aside
+
+    def fault(self) -> tuple[int, int] | None:
+        """The `Cause` and the rank behind it, once the set of all ranks has ended."""
+        return self._job_fault()
+
+    def abort(self) -> None:
+        """Fail every call, here and on the peers, and wait until none touches its tensors. `rank()` still answers."""
+        fault = self._job_fault()
+        self._job_fault = lambda: fault  # A closed transport no longer knows.
+        for engine in list(self.engines.values()):
+            engine.close(Cause.FAILED)
+
     def agree(self, call: str, note: str, payload: bytes = b"") -> Payloads:
         """Raise on every rank unless all are making this call with the same note. Returns their payloads."""
         return self.engines[GLOBAL_ID].run(Request(Signature(Kind.AGREEMENT, note=note), call, payload=payload)) or ()
@@ -56,6 +74,8 @@ class Session:
 
     def add(self, ranks: tuple[int, ...], call: str) -> int:
         """Every rank adds the same sets in the same order, and so gives them the same ids."""
+        if self.is_aside:
+            rehearsal.refuse(call)
         set_id = next(number for number in itertools.count(GLOBAL_ID) if number not in self.ranks)
         groups = self._hosts.group(ranks) if self._hosts else []
         if len(groups) > 1:
@@ -86,6 +106,7 @@ class Session:
             stall_checks.append(check)
             return transport
 
+        self._abort_with_generation(transport, ranks)
         if set_id == GLOBAL_ID:
             self._job_fault = transport.fault
         settings, job = self._arrival.settings, self._hosts
@@ -100,6 +121,15 @@ class Session:
             address,
         )
 
+    def _abort_with_generation(self, transport: Transport, ranks: tuple[int, ...]) -> None:
+        """The roster of an elastic job knows of losses that a transport would notice late, or never."""
+
+        def abort(lost: int | None) -> None:
+            transport.abort(Cause.DIED, ranks.index(lost if lost in ranks else self.placement.rank))
+
+        if (member := membership.of_this_process()) and not self.is_aside:
+            member.on_failure(abort)
+
     def _members(self, ranks: tuple[int, ...]) -> Members:
         if self._hosts is None:
             seat = self._arrival.seat  # If there is one, init() has failed before it learned the other hosts' names.
@@ -109,11 +139,15 @@ class Session:
         return Members(ranks, tuple(self._hosts.names[host] for host in numbers), len(set(numbers)) > 1)
 
     def _report_loss(self, rank: int) -> None:
-        report_loss(self._arrival.settings, self._arrival.known_as[rank])
+        self.has_failed_a_call = True
+        if self._arrival.settings.worker is None:
+            report_loss(self._arrival.settings, self._arrival.known_as[rank])
 
     def _connect_job(self, ranks: tuple[int, ...], on_wait: OnWait) -> Transport:
         seat, door = self._arrival.seat, self._arrival.door
-        if seat is None or door is None:
+        if self.is_aside:
+            return rehearsal.Rehearsal(len(ranks))
+        if seat is None:
             return self._attach(ranks, "init()", on_wait)
         with self._spanning(ranks, seat.host, seat.neighbours, "init()", on_wait) as transport:
             self._hosts = hosts.connect_job(transport, self._arrival, seat, door)
@@ -144,6 +178,7 @@ class Session:
         attach = functools.partial(self._attach, [ranks[member] for member in members], call)
         transport = BetweenHosts(attach, host, members, me, on_wait)
         try:
+            self._abort_with_generation(transport, ranks)
             yield transport
         except BaseException as error:
             transport.abort(Cause.FAILED)

@@ -74,7 +74,7 @@ class Transport(Protocol):
     def fault(self) -> tuple[int, int] | None:
         """The `Cause` and the member behind it, once the transport has ended."""
 
-    def abort(self, cause: Cause, /) -> None:
-        """End every wait, on every member, now and later."""
+    def abort(self, cause: Cause, culprit: int = ..., /) -> None:
+        """End every wait, on every member, now and later. The culprit is this member, unless another is named."""
 
     def close(self) -> None: ...

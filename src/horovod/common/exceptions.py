@@ -1,1 +1,2 @@
 from halay._errors import HorovodInternalError as HorovodInternalError
+from halay._errors import HostsUpdatedInterrupt as HostsUpdatedInterrupt

@@ -16,6 +16,7 @@ from halay._control.door import Door
 from halay._control.messages import peer_process
 from halay._control.seating import Card, Seat
 from halay._control.server import Rendezvous
+from halay._runtime import membership
 from halay._runtime.meeting import mpi, pmi
 from halay._transport import mpi_library
 
@@ -28,18 +29,22 @@ class Arrival:
     # With the rendezvous of this host, and with this rank as that knows it.
     settings: Settings
     placement: Placement
-    # The number by which the rendezvous knows each rank. They differ if init() was given some of our launcher's ranks.
+    # The number by which the rendezvous knows each rank. They differ in an elastic job, and if init() was given some
+    # of our launcher's ranks.
     known_as: Sequence[int]
     communicator: Any = None
     # Only for a job on several hosts.
     seat: Seat | None = None
-    door: Door | None = None
+    door: Door | None = None  # A leader has one.
+    is_aside: bool = False  # A newcomer to an elastic job has its placement, but no peers yet.
 
 
 def arrive(
     settings: Settings, among: Sequence[int], comm: Any, lasting: contextlib.ExitStack, passing: contextlib.ExitStack
 ) -> Arrival:
     """`among` or `comm` may name the job's ranks. `lasting` ends with the session, and `passing` with init()."""
+    if member := membership.enrol(settings):
+        return _arrive_as_worker(settings, member, passing)
     given = settings.placement
     communicator = mpi.open_communicator(settings, comm, among)
     if communicator is not None:
@@ -69,13 +74,34 @@ def arrive(
     return Arrival(settings, placement, members, communicator, seat, door)
 
 
-def _take_seat(
-    settings: Settings, among: Sequence[int], communicator: Any, door: Door | None, occasion: str
-) -> tuple[Settings, Seat]:
+def _arrive_as_worker(settings: Settings, member: membership.Membership, passing: contextlib.ExitStack) -> Arrival:
+    """No port is opened unless the roster asks for one, so a job on one host has none."""
+    door = None
+
+    def make_card(needs_door: bool) -> Card:
+        nonlocal door
+        if needs_door and door is None:
+            door = passing.enter_context(Door())
+        return _make_card(settings, door)
+
+    seat = member.take_seat(make_card)
+    if isinstance(seat, Placement):
+        return Arrival(dataclasses.replace(settings, device_backends={}), seat, (), is_aside=True)
+    spanning = seat if seat.host_count > 1 else None
+    return Arrival(member.as_worker(settings), seat.placement, member.workers, None, spanning, door)
+
+
+def _make_card(settings: Settings, door: Door | None) -> Card:
     network = network_identity()
     host = settings.rendezvous or f"{network}/{settings.placement.hostname}"
     addresses = own_addresses(settings.interfaces) if door else []
-    card = Card(host, settings.placement.hostname, network, door.port if door else 0, addresses)
+    return Card(host, settings.placement.hostname, network, door.port if door else 0, addresses)
+
+
+def _take_seat(
+    settings: Settings, among: Sequence[int], communicator: Any, door: Door | None, occasion: str
+) -> tuple[Settings, Seat]:
+    card = _make_card(settings, door)
     if settings.launcher is Launcher.HALAY:
         return settings, client.meet_at_hub(settings, among, card)
     if communicator is not None:

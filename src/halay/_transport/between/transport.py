@@ -128,8 +128,11 @@ class BetweenHosts:
     def fault(self) -> tuple[int, int] | None:
         return self._host.fault()
 
-    def abort(self, cause: Cause, /) -> None:
-        self._host.channel.abort(cause)
+    def abort(self, cause: Cause, culprit: int | None = None, /) -> None:
+        if culprit is None:
+            self._host.channel.abort(cause)
+        else:
+            self._host.fail(cause, culprit)
 
     def close(self) -> None:
         self.abort(Cause.SHUT_DOWN)
