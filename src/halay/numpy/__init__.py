@@ -8,6 +8,7 @@ from halay._api.objects import allgather_object as allgather_object
 from halay._api.objects import broadcast_object as broadcast_object
 from halay._api.reductions import Reductions as _Reductions
 from halay._api.transfers import Transfers as _Transfers
+from halay.numpy import elastic as elastic
 from halay.numpy._arrays import ArrayAdapter as _ArrayAdapter
 from halay.numpy._compression import Compression as Compression
 
