@@ -31,6 +31,15 @@ hosts:
   --network-interface NAME  use these interfaces (default: found by testing)
   --mpi                     start through mpirun, and use MPI in place of Gloo
   --mpi-args ARGS, --binding-args ARGS, --tcp    passed on to mpirun
+elastic jobs, which go on when workers die, leave or join:
+  --min-np N, --max-np N    the fewest and the most ranks (-np; all the slots)
+  --host-discovery-script S a command that prints the hosts, as HOST[:SLOTS]
+  --slots-per-host N        for the hosts that it prints without slots (1)
+  --elastic-timeout S       how long to wait with too few workers (600)
+  --reset-limit N           fail after this many changes (never)
+  --blacklist-cooldown-range LEAST MOST    refill a failed slot after a time
+  --checkpoint-dir DIR      write commits here, and resume from here
+  --checkpoint-seconds S    the time between two checkpoints (60)
 output:
   --output-filename DIR     also write DIR/rank.N/stdout and DIR/rank.N/stderr
   -prefix-timestamp         put the time before each line

@@ -13,6 +13,8 @@ from halay._config import RENDEZVOUS_VARIABLE, SECRET_VARIABLE, THREAD_NAME
 from halay._control.messages import MAX_BYTES, Message, is_same_user, new_secret, seal, unseal
 from halay._errors import list_ranks
 
+_REMEMBERED_EXITS = 256
+
 
 @dataclass
 class _Meeting:
@@ -80,12 +82,18 @@ class Rendezvous:
             elif rank in self._at_hub:
                 self._send(self._at_hub[rank] if "missing" in message else self._at_hub.pop(rank), message)
 
-    def forget(self, rank: int) -> None:
-        """Pass on the last words of a worker that has exited, and keep nothing of it. Workers come and go for days."""
+    def hear_out(self, rank: int) -> None:
+        """Pass on the last words of a worker that has exited."""
         with self._lock:
             while rank in self._lines and _has_message(self._lines[rank]):
                 self._read(self._lines[rank])
+
+    def forget(self, rank: int) -> None:
+        """Workers come and go for days. Only the last few can be members of a meeting that is still to come."""
+        with self._lock:
             self._losses.pop(rank, None)
+            if len(self._exits) > _REMEMBERED_EXITS:
+                del self._exits[next(iter(self._exits))]
 
     def rank_lost_by(self, rank: int) -> int | None:
         """The peer whose departure made a call on `rank` raise, if any: the cause behind its failure."""
@@ -128,7 +136,7 @@ class Rendezvous:
     def _read(self, connection: socket.socket) -> None:
         try:
             self._handle(connection, unseal(connection.recv(MAX_BYTES + 1), self._secret))
-        except BlockingIOError:  # `forget` has read it.
+        except BlockingIOError:  # `hear_out` has read it.
             pass
         except (OSError, ValueError, KeyError, TypeError):  # A hang-up, or not one of our ranks.
             if connection in self._worker_on:

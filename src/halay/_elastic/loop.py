@@ -58,9 +58,11 @@ class _Loop:
             result = self._repeat(train)
         except BaseException as error:
             if self._membership and isinstance(error, Exception):
-                self._membership.report_error(_summarize(error))
+                self._membership.report_return(_summarize(error), self._state._commit_number)
             self._write_checkpoint_on_rank_0()
             raise
+        if self._membership:
+            self._membership.report_return("", self._state._commit_number)
         self._write_checkpoint_on_rank_0()
         return result
 

@@ -32,8 +32,11 @@ def main(link: int) -> None:
 
 
 def serve(link: Channel, *, to_switchboard: bool) -> None:
-    signals = [signal.SIGCHLD, *STOP_SIGNALS, *survivable_signals()]
-    Agent(Relay(link, signals, to_switchboard=to_switchboard), to_switchboard).run()
+    Agent(open_relay(link, to_switchboard=to_switchboard), to_switchboard).run()
+
+
+def open_relay(link: Channel, *, to_switchboard: bool) -> Relay:
+    return Relay(link, [signal.SIGCHLD, *STOP_SIGNALS, *survivable_signals()], to_switchboard=to_switchboard)
 
 
 class Agent:
@@ -57,16 +60,14 @@ class Agent:
 
     def run(self) -> None:
         survivors: set[int] = set()
-        while self._reap() or not (self._started or self._stopping):
+        while self._reap() or self._has_work_ahead():
             self._follow_losses()
             frames, signals = self._relay.wait(self._ending.seconds_to_next_step(time.monotonic()))
             for frame in frames:
                 self._obey(frame)
             for number in signals:
                 if number in STOP_SIGNALS and not self._stopping:
-                    where = f" on {os.uname().nodename}" if self._is_one_of_many else ""
-                    self._abort(Failure(128 + number, f"the job's agent{where} received {signal_name(number)}."))
-                    self._stop(number, self._grace_seconds)
+                    self._on_stop_signal(number)
             if not self._relay.connected:
                 self._stop(signal.SIGTERM, _ORPHANED_SECONDS)
             due = self._ending.take_due(time.monotonic())
@@ -77,6 +78,14 @@ class Agent:
                 break
         self._follow_losses()
         self._relay.finish(pack_fields(Kind.FINISHED, survivors=sorted(survivors)))
+
+    def _has_work_ahead(self) -> bool:
+        return not (self._started or self._stopping)
+
+    def _on_stop_signal(self, number: int) -> None:
+        where = f" on {os.uname().nodename}" if self._is_one_of_many else ""
+        self._abort(Failure(128 + number, f"the job's agent{where} received {signal_name(number)}."))
+        self._stop(number, self._grace_seconds)
 
     def _obey(self, frame: Frame) -> None:
         if frame.kind is Kind.CALL:
@@ -110,7 +119,7 @@ class Agent:
             self._relay.backlog_limit = _MPIRUN_BACKLOG_BYTES
         if not self._is_one_of_many:
             return
-        host = order.placements[0].hostname
+        host = order.elastic_host or order.placements[0].hostname
         os.umask(order.umask)
         if order.input is None:  # This is not the launcher's machine.
             environment = transplant(
@@ -172,7 +181,8 @@ class Agent:
                 os.close(pipe)
         self._running[process.pid] = (rank, process)
         threads = environment["OMP_NUM_THREADS"]
-        self._relay.send(pack_fields(Kind.STARTED, rank, pid=process.pid, threads=threads))
+        host = environment.get("HOROVOD_HOSTNAME")
+        self._relay.send(pack_fields(Kind.STARTED, rank, pid=process.pid, threads=threads, host=host))
 
     def _reap(self) -> bool:
         """Collect the children that have ended, adopted ones too. Return whether any child is left."""
@@ -192,7 +202,10 @@ class Agent:
         self._rendezvous.rank_exited(rank, describe_status(status))
         end = Exit(rank, status, self._rendezvous.rank_lost_by(rank), pid in self._signalled)
         self._relay.send(pack_fields(Kind.EXITED, rank, **end._asdict()))
-        if end.failed and not self._has_failed:
+        self._draw_consequences(rank, end.failed)
+
+    def _draw_consequences(self, rank: int, has_failed: bool) -> None:
+        if has_failed and not self._has_failed:
             self._suspects.add(rank)
             self._note_failure()
         if not self._running:

@@ -27,6 +27,7 @@ class Exit(NamedTuple):
 class Failure(NamedTuple):
     code: int
     text: str
+    witness: int | None = None  # The worker of an elastic job whose last error output belongs before the text.
 
 
 def signal_name(number: int) -> str:
@@ -110,9 +111,14 @@ def find_mpirun_dead_end(own_errors: bytes | bytearray) -> Failure | None:
     return None
 
 
-def _quote(rank: int, stderr: Mapping[int, bytes | bytearray]) -> str:
+def with_testimony(failure: Failure, stderr: Mapping[int, bytes | bytearray]) -> Failure:
+    heading = "" if failure.witness is None else _quote(failure.witness, stderr, "worker")
+    return Failure(failure.code, heading + failure.text)
+
+
+def _quote(rank: int, stderr: Mapping[int, bytes | bytearray], noun: str = "rank") -> str:
     quoted = "".join(f"    {line}\n" for line in tail(stderr.get(rank, b"")))
-    return f"the last error output of rank {rank}:\n{quoted}halay: " if quoted else ""
+    return f"the last error output of {noun} {rank}:\n{quoted}halay: " if quoted else ""
 
 
 def exit_code(status: int) -> int:

@@ -83,6 +83,10 @@ class Connection:
         if self.phase is Phase.CALLING:
             self.cut_off()
 
+    def close(self) -> None:
+        """Once it is hung up, and the client has exited."""
+        os.close(self._errors)
+
     def cut_off(self) -> None:
         """End a client that has nobody to take leave of."""
         self._signal(signal.SIGTERM)

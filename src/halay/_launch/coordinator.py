@@ -87,7 +87,7 @@ class Coordinator:
 
     def finish(self) -> None:
         if self._trouble is not None:
-            code, text = self._trouble
+            code, text, _ = self._trouble
             if self._also_troubled:
                 text += f"\nhalay: the same or another problem hit {list_hosts(self._also_troubled)}."
             self._report(pack_fields(Kind.ABORTED, code=code, text=text))

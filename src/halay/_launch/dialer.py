@@ -33,7 +33,8 @@ class Dialer:
     def __init__(self, route: Route, order: Order, local_input: int) -> None:
         self._route = route
         self._local_input = local_input
-        self._script = agent_script(sys.executable, order.folder, order.environment)
+        module = "halay._launch.elastic.agent" if route.elasticity else "halay._launch.guardian"
+        self._script = agent_script(sys.executable, order.folder, order.environment, module)
         _make_room_for(len(route.destinations))
         # Making a command may run a program, which must not hold up the heartbeats.
         self._threads = ThreadPoolExecutor(_THREADS)
@@ -44,6 +45,11 @@ class Dialer:
     @property
     def is_done(self) -> bool:
         return not self._waiting
+
+    def call(self, destination: Destination, connected: int) -> None:
+        """Add a host to those that wait. `connected` is the number of connections that there are."""
+        _make_room_for(connected + len(self._waiting) + 1)
+        self._waiting.append((destination, self._threads.submit(self._command, destination)))
 
     def dial(self, unanswered: int) -> Iterator[tuple[Connection, list[str]]]:
         """The calls that can begin now, each with its command."""

@@ -53,7 +53,6 @@ class Choice(NamedTuple):
 
 Choices = dict[str, Choice]
 
-_ELASTIC = "elastic jobs are not supported yet. Remove it to run with a fixed number of ranks."
 _TIMELINE = "the timeline is not supported yet. Remove it to run without one."
 _JSRUN = "starting ranks through jsrun is not supported yet. Remove it: LSF's hosts are reached through SSH."
 _OWN_CHOICE = "Halay decides by itself how the ranks exchange data"
@@ -90,14 +89,17 @@ _FLAGS = (
     Flag("--stall-check-shutdown-time-seconds", NUMBER, "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS",
          "stall_check.shutdown_time_seconds"),
 
+    Flag("--min-np --min-num-proc", COUNT),
+    Flag("--max-np --max-num-proc", COUNT),
+    Flag("--host-discovery-script", PATH),
+    Flag("--slots-per-host", COUNT),
+    Flag("--elastic-timeout", NUMBER, "HOROVOD_ELASTIC_TIMEOUT"),
+    Flag("--reset-limit", WHOLE),
+    Flag("--blacklist-cooldown-range", PAIR),
+    Flag("--checkpoint-dir", PATH, "HALAY_CHECKPOINT_DIR"),
+    Flag("--checkpoint-seconds", NUMBER, "HALAY_CHECKPOINT_SECONDS"),
+
     Flag("--jsrun", SWITCH, refused=_JSRUN),
-    Flag("--min-np --min-num-proc", WHOLE, refused=_ELASTIC),
-    Flag("--max-np --max-num-proc", WHOLE, refused=_ELASTIC),
-    Flag("--host-discovery-script", TEXT, refused=_ELASTIC),
-    Flag("--slots-per-host", WHOLE, refused=_ELASTIC),
-    Flag("--elastic-timeout", NUMBER, "HOROVOD_ELASTIC_TIMEOUT", refused=_ELASTIC),
-    Flag("--reset-limit", WHOLE, refused=_ELASTIC),
-    Flag("--blacklist-cooldown-range", PAIR, refused=_ELASTIC),
     Flag("--timeline-filename", TEXT, "HOROVOD_TIMELINE", "timeline.filename", refused=_TIMELINE),
     Flag("--timeline-mark-cycles", SWITCH, "HOROVOD_TIMELINE_MARK_CYCLES", "timeline.mark_cycles",
          "--no-timeline-mark-cycles", refused=_TIMELINE),
@@ -139,6 +141,7 @@ FLAGS = {flag.key: flag for flag in _FLAGS}
 # Variables with no flag, by how their names begin. An empty reason means that the variable gets its way.
 _OTHER_VARIABLES = {
     "HOROVOD_DYNAMIC_PROCESS_SETS": "",
+    "HOROVOD_ELASTIC": "",
     "HOROVOD_CONTROLLER": "",
     "HOROVOD_CPU_OPERATIONS": "",
     "HOROVOD_WITH": "Halay is compiled against no framework",

@@ -52,7 +52,8 @@ def run(
 
     The other arguments are the flags of `horovodrun`, and are ignored or refused as those are. `np` is
     an older name for `num_proc`, and `executable` is the ranks' Python. If a rank fails, the others are
-    ended and `RuntimeError` is raised with that rank's traceback.
+    ended and `RuntimeError` is raised with that rank's traceback. An elastic job goes on, and returns the
+    results of the ranks that it has at its end.
     """
     if not callable(func):
         raise TypeError(f"func must be the function to call, not {func!r}. Pass its arguments in args.")
@@ -94,18 +95,20 @@ def run(
     path = sys.path if command[0] == sys.executable else sys.path[:1]
     call = pickle.dumps(path) + cloudpickle.dumps((func, tuple(args), dict(kwargs or {})))
     job = dataclasses.replace(job, call=call)
-    return _results(launch(job, Output(job)), len(job.placements))
+    outcome = launch(job, Output(job))
+    return _results(outcome, outcome.workers if job.is_elastic else range(len(job.placements)))
 
 
 def _joined(names: Sequence[str] | None) -> str | None:
     return names if names is None or isinstance(names, str) else ",".join(names)
 
 
-def _results(outcome: Outcome, size: int) -> list[Any]:
+def _results(outcome: Outcome, ranks: Sequence[int]) -> list[Any]:
     if outcome.signal is not None:
         signal.raise_signal(outcome.signal)  # The job has ended, and now the caller gets what was sent to it.
     if outcome.failure is not None:
         raise RuntimeError(outcome.failure.text)
-    if silent := [rank for rank in range(size) if not outcome.results.get(rank)]:
-        raise RuntimeError(f"{list_ranks(silent)} exited with code 0 before the function returned a result.")
-    return [pickle.loads(outcome.results.pop(rank)) for rank in range(size)]
+    if silent := [rank for rank, sender in enumerate(ranks) if not outcome.results.get(sender)]:
+        how = "was lost" if outcome.workers else "exited with code 0"
+        raise RuntimeError(f"{list_ranks(silent)} {how} before the function returned a result.")
+    return [pickle.loads(outcome.results.pop(sender)) for sender in ranks]

@@ -1,8 +1,10 @@
 """What a login runs: an agent, and a parent that ends the job's processes on this host if the agent is killed."""
 
+import functools
 import os
 import signal
 import sys
+from collections.abc import Callable
 
 from halay._launch import agent
 from halay._launch.blame import describe_status
@@ -11,6 +13,10 @@ from halay._launch.processes import STOP_SIGNALS, SURVIVED_SIGNALS, adopt_orphan
 
 
 def main() -> None:
+    guard(functools.partial(agent.serve, to_switchboard=True))
+
+
+def guard(serve: Callable[[Channel], None]) -> None:
     reading, writing = os.dup(0), os.dup(1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)  # A stray print must not get into the link.
@@ -18,7 +24,7 @@ def main() -> None:
     child = os.fork()
     if not child:
         os.setsid()
-        agent.serve(Channel(reading, writing), to_switchboard=True)
+        serve(Channel(reading, writing))
         return
     for number in STOP_SIGNALS:
         signal.signal(number, lambda number, frame: send_signal(number, [child]))

@@ -1,7 +1,8 @@
 """What a launch is asked to do."""
 
 import enum
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -43,8 +44,26 @@ class Destination(NamedTuple):
     share: Share = Share()
 
 
+class Elasticity(NamedTuple):
+    """The terms on which a job changes its size."""
+
+    first: int  # The slots that it needs to start.
+    least: int
+    most: int
+    script: str | None = None
+    default_slots: int = 1
+    ssh_port: int | None = None
+    reset_limit: int | None = None
+    cooldown: Sequence[float] | None = None
+    timeout: float = math.inf  # How long it waits with too few workers.
+    # How long it waits for a member before it warns and before it drops it, and for one that has yet to call init().
+    warning_seconds: float = math.inf
+    stall_seconds: float = math.inf
+    start_seconds: float = math.inf
+
+
 class Route(NamedTuple):
-    """How the hosts of a job are reached, if it has any but this machine."""
+    """How the hosts of a job are reached, if it is elastic or has any but this machine."""
 
     destinations: list[Destination]
     scheduler: str | None
@@ -53,6 +72,7 @@ class Route(NamedTuple):
     silence_seconds: float
     verbose: bool = False
     only_check: bool = False  # Hang up when every host is ready.
+    elasticity: Elasticity | None = None  # With it, a destination has one rank for each of its slots.
 
 
 def read_route(fields: Mapping[str, Any]) -> Route:
@@ -60,7 +80,8 @@ def read_route(fields: Mapping[str, Any]) -> Route:
         Destination(name, Way(way), ranks, user, port, Share(*share))
         for name, way, ranks, user, port, share in fields["destinations"]
     ]
-    return Route(**fields)._replace(destinations=destinations)
+    elasticity = fields["elasticity"] and Elasticity(*fields["elasticity"])
+    return Route(**fields)._replace(destinations=destinations, elasticity=elasticity)
 
 
 def list_hosts(names: list[str]) -> str:
@@ -88,3 +109,7 @@ class Job:
     assigned: tuple[str, ...] = ()  # The variables that were set before the command, which no host overrules.
     # A pickled call that every rank reads. Each rank then has a stream for its result.
     call: bytes | None = field(default=None, repr=False)
+
+    @property
+    def is_elastic(self) -> bool:
+        return self.route is not None and self.route.elasticity is not None

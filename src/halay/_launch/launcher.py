@@ -18,6 +18,7 @@ from halay._launch.blame import (
     find_mpirun_dead_end,
     find_mpirun_failure,
     signal_name,
+    with_testimony,
 )
 from halay._launch.briefing import make_order
 from halay._launch.job import Job
@@ -26,6 +27,8 @@ from halay._launch.local_agent import LocalAgent
 from halay._launch.output import Output
 
 _STDERR_TAIL_BYTES = 64 * 1024
+# An elastic job may lose any number of workers. The error output of this many is kept for the verdict.
+_REMEMBERED_EXITS = 256
 # Tools such as `timeout` signal both the launcher and its group. That is one request, not an impatient two.
 _REPEAT_SECONDS = 0.5
 # It takes a stream that holds the output of all ranks apart.
@@ -37,6 +40,7 @@ class Outcome:
     failure: Failure | None
     signal: int | None  # The signal that stopped the launcher.
     results: dict[int, bytearray]
+    workers: list[int]  # Of an elastic job: those of its last generation, by rank.
 
 
 def launch_and_report(job: Job) -> int:
@@ -82,8 +86,9 @@ class Launcher:
         self._signal: int | None = None
         self._stopped_at: float | None = None
         self._finished = False
+        self._workers: list[int] = []
         self._order = make_order(job)
-        self._agent = LocalAgent(is_switchboard=job.route is not None)
+        self._agent = LocalAgent("elastic.switchboard" if job.is_elastic else "switchboard" if job.route else "agent")
 
     def run(self) -> Outcome:
         try:
@@ -97,11 +102,13 @@ class Launcher:
             agent_end = self._agent.close(finished=self._finished)
         if self._job.mpi:
             failure = find_mpirun_failure(self._exits, self._stderr) or self._aborted
+        elif self._job.is_elastic:  # Its switchboard alone knows which exits matter.
+            failure = self._aborted and with_testimony(self._aborted, self._stderr)
         else:
             failure = find_failure(self._exits, self._job.placements, self._stderr, self._aborted)
         if failure is None and not self._finished:
             failure = Failure(1, f"the job has ended, because the agent that owned its ranks {agent_end}")
-        return Outcome(failure, self._signal, self._results)
+        return Outcome(failure, self._signal, self._results, self._workers)
 
     def _send_job(self) -> None:
         job = self._job
@@ -113,7 +120,7 @@ class Launcher:
 
     def _receive(self, frame: Frame) -> None:
         kind, rank, body = frame
-        who = "mpirun" if self._job.mpi else f"rank {rank}"
+        who = "mpirun" if self._job.mpi else f"{'worker' if self._job.is_elastic else 'rank'} {rank}"
         if kind is Kind.STDERR:
             self._stderr[rank] += body
             del self._stderr[rank][:-_STDERR_TAIL_BYTES]
@@ -129,17 +136,20 @@ class Launcher:
             self._results[rank] += body
         elif kind is Kind.STARTED:
             fields = frame.fields()
-            where = f" on {self._job.placements[rank].hostname}" if self._job.route else ""
+            where = f" on {fields['host']}" if self._job.route else ""
             self._tell(f"{who} is process {fields['pid']}{where}, with OMP_NUM_THREADS={fields['threads']}.")
         elif kind is Kind.EXITED:
             self._exits.append(Exit(**frame.fields()))
             self._tell(f"{who} {describe_status(self._exits[-1].status)}.")
+            if self._job.is_elastic and len(self._exits) > _REMEMBERED_EXITS:
+                self._stderr.pop(self._exits.pop(0).rank, None)
         elif kind is Kind.ABORTED:
             self._aborted = self._aborted or Failure(**frame.fields())
         elif kind is Kind.NOTICE:
             self._output.say(frame.fields()["text"])
         elif kind is Kind.FINISHED:
             self._finished = True
+            self._workers = frame.fields().get("workers", [])
             for pid in frame.fields()["survivors"]:
                 self._output.say(f"process {pid} survives SIGKILL: it is another user's, or stuck in a driver.")
 

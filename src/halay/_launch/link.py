@@ -42,6 +42,9 @@ class Kind(enum.IntEnum):
     HUB = enum.auto()  # A message between a rank in init() and the hub.
     FAILED = enum.auto()  # A rank or a host has failed, somewhere.
     SUSPECT = enum.auto()  # A failed rank had lost this one, which may be on its way out.
+    # To the agent of an elastic job, in whose frames a worker's number stands for the rank.
+    SPAWN = enum.auto()
+    DROP = enum.auto()
 
 
 OUTPUT_KINDS = (Kind.STDOUT, Kind.STDERR, Kind.RESULT)

@@ -18,13 +18,14 @@ _JOB_VARIABLE = "HALAY_JOB"
 
 
 class LocalAgent:
-    def __init__(self, *, is_switchboard: bool) -> None:
+    def __init__(self, module: str) -> None:
+        """`module` is the one below `halay._launch` whose `main` the process runs."""
         self._job_id = os.urandom(8).hex()
         self.environment = {_JOB_VARIABLE: self._job_id}
         _fill_standard_descriptors()
         self._link, far_end = socket.socketpair()
         self._link.settimeout(None)  # Whatever default the calling program has set.
-        bootstrap = _BOOTSTRAP.format("switchboard" if is_switchboard else "agent")
+        bootstrap = _BOOTSTRAP.format(module)
         with far_end:
             arguments = [str(Path(__file__).parents[2]), str(far_end.fileno())]
             self._process = subprocess.Popen(

@@ -28,7 +28,7 @@ def main(command: list[str]) -> int:
         status = subprocess.call(command, env=inherited_environment(), close_fds=False)
         code, text = exit_code(status), f"rank {os.environ.get('PMI_RANK')} ({host}) {describe_status(status)}."
     except OSError as error:
-        code, text = cannot_run(error, command[0], host)
+        code, text, _ = cannot_run(error, command[0], host)
     if code:
         notice(text)
         time.sleep(_LAST_WORDS_SECONDS)

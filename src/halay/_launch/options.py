@@ -1,16 +1,19 @@
 """From the user's choices to a job: what is refused, what is ignored, and what the ranks are told."""
 
+import os
 import re
 from collections.abc import Mapping
 from typing import Any
 
-from halay._config import RENDEZVOUS_VARIABLE, Placement, Settings, read_settings
+from halay._config import RENDEZVOUS_VARIABLE, WORKER_VARIABLE, Placement, Settings, read_checkpointing, read_settings
+from halay._launch.briefing import working_folder
 from halay._launch.flags import FLAGS, Choices, why_variable_is_ignored
 from halay._launch.job import Job, LaunchError, MpiOptions, NotSupportedError
 from halay._launch.routing import EXAMPLE, lay_out
 
 _GRACE_SECONDS = 3.0
 _MPI_FLAGS = ("--mpi-args", "--binding-args", "--tcp")
+_ELASTIC_FLAGS = ("--elastic-timeout", "--reset-limit", "--blacklist-cooldown-range")
 _TRANSPORT_VARIABLES = ("HOROVOD_CONTROLLER", "HOROVOD_CPU_OPERATIONS")
 
 
@@ -25,6 +28,7 @@ def make_job(choices: Choices, command: list[str], inherited: Mapping[str, str])
         raise LaunchError(f"there is no command to run. Put it after the flags, {EXAMPLE}")
     variables = _variables_for(choices) | _transport_variables(values, inherited)
     environment = {"PYTHONUNBUFFERED": "1", **inherited, **variables, **assigned}
+    environment.pop(WORKER_VARIABLE, None)  # A worker may start a job of its own.
     placements, route, doubt = lay_out(values, environment, _read_settings(environment))
     mpi = MpiOptions(values.get("--mpi-args", []), values.get("--binding-args"), values.get("--tcp", False))
     job = Job(
@@ -57,6 +61,8 @@ def _variables_for(choices: Choices) -> dict[str, str]:
         flag = FLAGS[key]
         if key == "--stall-check":  # Its variable says the opposite.
             variables[flag.variable] = "0" if choice.value else "1"
+        elif key == "--checkpoint-dir":  # The script may change its folder.
+            variables[flag.variable] = os.path.join(working_folder(), os.path.expanduser(choice.value))
         elif flag.variable and not flag.ignored and not flag.refused:
             variables[flag.variable] = str(choice.value).removesuffix(".0")
     return variables
@@ -73,6 +79,7 @@ def _transport_variables(values: Mapping[str, Any], inherited: Mapping[str, str]
 def _read_settings(environment: dict[str, str]) -> Settings:
     """Read the settings as a rank will, so that a bad one is reported once and before any work is done."""
     try:
+        read_checkpointing(environment)
         return read_settings(environment | Placement().as_environment() | {RENDEZVOUS_VARIABLE: "unused"})
     except ValueError as error:
         raise LaunchError(str(error)) from None
@@ -80,9 +87,16 @@ def _read_settings(environment: dict[str, str]) -> Settings:
 
 def _notices(choices: Choices, job: Job) -> list[str]:
     needs_mpi = "" if job.mpi else "only a job that is started with --mpi uses MPI"
+    needs = dict.fromkeys(_MPI_FLAGS, needs_mpi)
+    if not job.is_elastic:
+        needs |= dict.fromkeys(_ELASTIC_FLAGS, "only a job with --min-np or --host-discovery-script is elastic")
+    if "--host-discovery-script" not in choices:
+        needs["--slots-per-host"] = "it applies to the hosts that a --host-discovery-script prints"
+    if not job.environment.get(FLAGS["--checkpoint-dir"].variable):
+        needs["--checkpoint-seconds"] = "there is no --checkpoint-dir"
     names_by_reason: dict[str, list[str]] = {}
     for key, choice in choices.items():
-        names_by_reason.setdefault(needs_mpi if key in _MPI_FLAGS else FLAGS[key].ignored, []).append(choice.spelling)
+        names_by_reason.setdefault(needs.get(key, FLAGS[key].ignored), []).append(choice.spelling)
     for name in sorted(job.environment.keys() - Placement().as_environment().keys()):
         if name.startswith("HOROVOD_") and (value := job.environment[name]):
             asks_for_mpi = name in _TRANSPORT_VARIABLES and value.lower() == "mpi"

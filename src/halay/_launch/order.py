@@ -24,6 +24,7 @@ class Order(NamedTuple):
     assigned: tuple[str, ...] = ()
     silence_seconds: float = 0.0
     host_index: int = 0
+    elastic_host: str = ""  # In an elastic job, this host's name. Workers are then ordered one by one.
 
     def pack(self) -> bytes:
         wired = {

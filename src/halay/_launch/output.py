@@ -24,7 +24,12 @@ _BLOCKED_CHECK_MILLISECONDS = 200
 class Output:
     def __init__(self, job: Job) -> None:
         self._timestamps = job.timestamps
-        self._files = _create_files(Path(job.output_folder), len(job.placements)) if job.output_folder else {}
+        self._folder = Path(job.output_folder).absolute() if job.output_folder else None
+        self._digits = len(str(max(1, len(job.placements)) - 1))
+        self._files: dict[tuple[Kind, int], tuple[Path, Log]] = {}
+        self._ranks_with_files: set[int] = set()
+        for rank in range(max(1, len(job.placements))):
+            self._create_files(rank)
         stdout, stderr = _Console(sys.stdout, sys.__stdout__), _Console(sys.stderr, sys.__stderr__)
         # Two streams into one terminal or file must be merged as one, or their lines could mix.
         self._consoles = {Kind.STDOUT: stdout, Kind.STDERR: stdout if stdout.is_same_as(stderr) else stderr}
@@ -40,6 +45,11 @@ class Output:
     def write(self, kind: Kind, rank: int, data: bytes) -> None:
         speaker = "mpirun" if rank == MPIRUN else rank
         prefix = f"{time.asctime() if self._timestamps else ''}[{speaker}]<{_STREAMS[kind]}>:".encode()
+        if rank != MPIRUN:
+            try:
+                self._create_files(rank)  # For a newcomer to an elastic job.
+            except LaunchError as error:
+                self.say(f"{error} The job goes on without that file.")
         if (kind, rank) in self._files:
             path, log = self._files[kind, rank]
             try:  # Opened for each write, so that the number of ranks is not bound by the descriptor limit.
@@ -54,21 +64,20 @@ class Output:
         """A notice of the launcher's own, which keeps clear of the ranks' unfinished lines."""
         self._consoles[Kind.STDERR].write("launcher", b"", f"halay: {text}\n".encode(errors="replace"))
 
-
-def _create_files(folder: Path, size: int) -> dict[tuple[Kind, int], tuple[Path, Log]]:
-    files = {}
-    try:
-        for rank in range(size):
-            rank_folder = folder.absolute() / f"rank.{rank:0{len(str(size - 1))}}"
-            rank_folder.mkdir(parents=True, exist_ok=True)
+    def _create_files(self, rank: int) -> None:
+        if self._folder is None or rank in self._ranks_with_files:
+            return
+        self._ranks_with_files.add(rank)
+        folder = self._folder / f"rank.{rank:0{self._digits}}"
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
             for kind, name in _STREAMS.items():
-                (rank_folder / name).write_bytes(b"")
-                files[kind, rank] = (rank_folder / name, Log())
-    except OSError as error:
-        raise LaunchError(
-            f"cannot create {error.filename}: {error.strerror}. --output-filename takes a writable folder."
-        ) from None
-    return files
+                (folder / name).write_bytes(b"")
+                self._files[kind, rank] = (folder / name, Log())
+        except OSError as error:
+            raise LaunchError(
+                f"cannot create {error.filename}: {error.strerror}. --output-filename takes a writable folder."
+            ) from None
 
 
 class _Console:

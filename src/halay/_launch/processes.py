@@ -58,7 +58,10 @@ class Spawner:
     def spawn(
         self, command: list[str], environment: Mapping[str, str], stdin: int, outputs: list[int], keep: list[int]
     ) -> "subprocess.Popen[bytes]":
-        """Start a process in a group of its own. No thread may exist yet: the child runs Python."""
+        """Start a process in a group of its own. Call it from the main thread, whose end would kill the child.
+
+        Other threads may be running, so `_prepare_child` must take no lock.
+        """
         return subprocess.Popen(
             command,
             env=environment,

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from halay._config import Placement, Settings
+from halay._launch.elastic.terms import is_elastic, read_terms
 from halay._launch.heartbeat import SILENCE_SECONDS
 from halay._launch.hostfile import read_hostfile
 from halay._launch.hosts import Host, Seating, is_this_machine, needs_no_login, parse_hosts, place
@@ -26,13 +27,15 @@ class Layout(NamedTuple):
 
 def lay_out(flags: Mapping[str, Any], environment: Mapping[str, str], settings: Settings) -> Layout:
     """Only Slurm's controller may be asked, and not for a dry run."""
+    if is_elastic(flags):
+        return _lay_out_elastic(flags, environment, settings)
     size = flags.get("--num-proc")
     listed = _listed_hosts(flags)
     if (listed and all(map(_is_loopback, listed))) or (not listed and size and _is_one_task_of_many(environment)):
         return Layout(_placements(place(listed or [Host("localhost", size or 1)], size), flags))
     allocation = read_allocation(environment)
     scheduler = allocation.scheduler if allocation else None
-    way = Way.SRUN if scheduler == "Slurm" and "SLURM_JOB_ID" in environment else Way.SSH
+    way = _way_to(allocation, environment)
     hosts = _choose_hosts(listed, size, allocation, environment)
     is_here = scheduler == "Slurm" and {host.name for host in hosts} == {environment.get("SLURMD_NODENAME")}
     is_here = is_here or all(map(needs_no_login, hosts))
@@ -48,16 +51,55 @@ def lay_out(flags: Mapping[str, Any], environment: Mapping[str, str], settings: 
     doubt = allocation.doubt if allocation and not listed else ""
     if is_here or (len(seatings) == 1 and needs_no_login(seatings[0].host)):
         return Layout(placements, None, doubt)
+    destinations = [_destination(seating, way, flags.get("--ssh-port"), shares) for seating in seatings]
+    return Layout(placements, _route(destinations, scheduler, way, flags, environment, settings), doubt)
+
+
+def _lay_out_elastic(flags: Mapping[str, Any], environment: Mapping[str, str], settings: Settings) -> Layout:
+    """The route has every slot that is known now, and the placements are those that the job would start with."""
+    is_discovered = "--host-discovery-script" in flags
+    if is_discovered and flags.get("--dry-run"):
+        raise LaunchError("--dry-run starts nothing, so it cannot ask a --host-discovery-script. Give it -H instead.")
+    listed, size = _listed_hosts(flags), None if is_discovered else flags.get("--num-proc")
+    is_here = (listed and all(map(_is_loopback, listed))) or (not listed and size and _is_one_task_of_many(environment))
+    allocation = None if is_here else read_allocation(environment)
+    way = _way_to(allocation, environment)
+    shares: dict[str, Share] = {}
+    if way is Way.SRUN and not flags.get("--dry-run"):
+        from halay._launch.srun import read_shares
+
+        shares = read_shares(environment)
+        allocation = read_allocation(environment, {node: share.resources for node, share in shares.items()})
+    hosts = [] if is_discovered and way is not Way.SRUN else _choose_hosts(listed, size, allocation, environment)
+    slots = sum(host.slots for host in hosts)
+    terms = read_terms(flags, environment, settings, slots)
+    first = [] if is_discovered else place(hosts, max(terms.first, min(slots, terms.most)))
+    destinations = [_destination(seating, way, terms.ssh_port, shares) for seating in place(hosts, None)]
+    route = _route(destinations, allocation.scheduler if allocation else None, way, flags, environment, settings)
+    return Layout(_placements(first, flags), route._replace(elasticity=terms))
+
+
+def _way_to(allocation: Allocation | None, environment: Mapping[str, str]) -> Way:
+    return Way.SRUN if allocation and allocation.scheduler == "Slurm" and "SLURM_JOB_ID" in environment else Way.SSH
+
+
+def _route(
+    destinations: list[Destination],
+    scheduler: str | None,
+    way: Way,
+    flags: Mapping[str, Any],
+    environment: Mapping[str, str],
+    settings: Settings,
+) -> Route:
     patience = settings.unreachable_seconds if environment.get("HOROVOD_GLOO_TIMEOUT_SECONDS") else 0.0
-    route = Route(
-        [_destination(seating, way, flags.get("--ssh-port"), shares) for seating in seatings],
+    return Route(
+        destinations,
         scheduler,
         _identity(flags.get("--ssh-identity-file")) if way is Way.SSH else None,
         start_seconds=settings.start.fail_after if environment.get("HOROVOD_START_TIMEOUT") else _START_SECONDS[way],
         silence_seconds=max(SILENCE_SECONDS, patience),
         verbose=flags.get("--verbose", False),
     )
-    return Layout(placements, route, doubt)
 
 
 def _placements(seatings: list[Seating], flags: Mapping[str, Any]) -> list[Placement]:

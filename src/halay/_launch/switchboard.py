@@ -10,6 +10,7 @@ import selectors
 import shlex
 import time
 from collections.abc import Callable
+from typing import Any
 
 from halay._control.messages import new_secret
 from halay._launch.blame import Failure, signal_name
@@ -32,6 +33,10 @@ _STRAGGLER_SECONDS = 0.5
 
 
 def main(link: int) -> None:
+    serve(link, Switchboard)
+
+
+def serve(link: int, kind: "type[Switchboard]") -> None:
     reader, call, order = FrameReader(), [], None
     while data := os.read(link, 4 * CHUNK_BYTES):
         frames = reader.feed(data)
@@ -42,7 +47,7 @@ def main(link: int) -> None:
             elif order is None:
                 order = read_order(frame.fields())._replace(secret=new_secret())
             else:
-                Switchboard(Channel(link, link), reader, order, read_route(frame.fields()), call).run(frames)
+                kind(Channel(link, link), reader, order, read_route(frame.fields()), call).run(frames)
                 return
 
 
@@ -51,10 +56,11 @@ class Switchboard:
         self._launcher, self._reader = launcher, reader
         self._launcher_pid = os.getppid()
         self._order, self._route, self._call = order, route, call
-        self._coordinator = Coordinator(route, order.grace_seconds, self._to_host, self._report)
+        self._coordinator = self._make_coordinator()
         self._selector = selectors.DefaultSelector()
-        self._connections: list[Connection] = []
-        self._open: dict[int, Connection] = {}  # These two are by the host's index in the route.
+        self._connections: dict[int, Connection] = {}  # Hosts are numbered in the order in which they are called.
+        self._called = 0
+        self._open: dict[int, Connection] = {}
         self._owed_credit: set[int] = set()
         self._unflushed: set[Channel] = set()
         self._blocked: dict[int, Channel] = {}  # By descriptor.
@@ -76,10 +82,13 @@ class Switchboard:
             self._coordinator.abort(*error.args)
         for host in list(self._open):
             self._hang_up(host)
-        Connection.end_clients(self._connections)
+        Connection.end_clients(self._connections.values())
         self._coordinator.finish()
         while self._launcher.backlog:
             self._exchange(None)
+
+    def _make_coordinator(self) -> Any:
+        return Coordinator(self._route, self._order.grace_seconds, self._to_host, self._report)
 
     def _supervise(self) -> None:
         dialer = Dialer(self._route, self._order, self._local_input)
@@ -102,12 +111,11 @@ class Switchboard:
             return False
         if self._give_up_at is not None:
             return time.monotonic() > self._give_up_at or all(each.phase >= Phase.READY for each in self._open.values())
-        return self._coordinator.is_stopping or (self._route.only_check and self._coordinator.all_are_ready)
+        return bool(self._coordinator.is_stopping or (self._route.only_check and self._coordinator.all_are_ready))
 
     def _add(self, connection: Connection, command: list[str]) -> None:
-        host = len(self._connections)
-        self._connections.append(connection)
-        self._open[host] = connection
+        host, self._called = self._called, self._called + 1
+        self._connections[host] = self._open[host] = connection
         self._unanswered += 1
         self._watch(connection.channel.reading, functools.partial(self._read_agent, host))
         self._unflushed.add(connection.channel)
@@ -176,14 +184,16 @@ class Switchboard:
             self._lose(host, connection.explain_end)
 
     def _send_order(self, host: int) -> None:
-        destination = self._route.destinations[host]
-        order = self._order._replace(
+        for frame in (*self._call, self._order_for(host).pack()):
+            self._to_host(host, frame)
+
+    def _order_for(self, host: int) -> Order:
+        destination = self._connections[host].destination
+        return self._order._replace(
             placements=[self._order.placements[rank] for rank in destination.ranks],
             host_index=host,
             input=self._local_input if destination.way is Way.LOCAL else None,
         )
-        for frame in (*self._call, order.pack()):
-            self._to_host(host, frame)
 
     def _receive(self, host: int, frame: Frame) -> None:
         connection = self._connections[host]
@@ -196,7 +206,7 @@ class Switchboard:
         elif frame.kind is Kind.ABORTED and not self._coordinator.has_started:
             raise HostError(Failure(**frame.fields()))
         elif frame.kind is Kind.STARTED:
-            if frame.rank == connection.destination.ranks[-1]:
+            if connection.destination.ranks[-1:] in ([], [frame.rank]):  # An elastic job plans no ranks.
                 connection.phase = Phase.RUNNING
             if frame.rank == 0 and connection.destination.way is not Way.LOCAL:
                 self._input = pipe_from_input(self._launcher_pid)
@@ -254,6 +264,7 @@ class Switchboard:
 
     def _hang_up(self, host: int) -> None:
         connection = self._open.pop(host)
+        self._unanswered -= connection.phase is Phase.CALLING
         self._selector.unregister(connection.channel.reading)
         self._blocked.pop(connection.channel.writing, None)
         connection.hang_up()

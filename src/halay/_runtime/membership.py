@@ -103,13 +103,13 @@ class Membership:
         self._abort_if_over()
 
     def report_synced(self) -> None:
-        if not self._has_synced:
-            self._has_synced = True
-            self._line.send({"synced": True})
+        self._has_synced = True
+        self._line.send({"synced": True})
 
-    def report_error(self, text: str) -> None:
-        with contextlib.suppress(RuntimeError):  # The script's own error matters more.
-            self._line.send({"error": text})
+    def report_return(self, error: str, commit: int) -> None:
+        """The elastic function has ended, with this error if any."""
+        with contextlib.suppress(RuntimeError):  # The script's own outcome matters more.
+            self._line.send({"returned": {"text": error, "commit": commit} if error else None})
 
     def _next_answer(self) -> Message:
         try:

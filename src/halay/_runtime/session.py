@@ -140,7 +140,7 @@ class Session:
 
     def _report_loss(self, rank: int) -> None:
         self.has_failed_a_call = True
-        if self._arrival.settings.worker is None:
+        if not self.is_aside:
             report_loss(self._arrival.settings, self._arrival.known_as[rank])
 
     def _connect_job(self, ranks: tuple[int, ...], on_wait: OnWait) -> Transport:

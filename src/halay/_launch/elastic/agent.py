@@ -1,0 +1,84 @@
+"""The agent of an elastic job: it starts workers when it is told to, and outlives them."""
+
+import signal
+import time
+
+from halay._config import WORKER_VARIABLE, Placement, usable_cores
+from halay._launch.agent import Agent, open_relay
+from halay._launch.environment import thread_limits
+from halay._launch.guardian import guard
+from halay._launch.link import Frame, Kind
+from halay._launch.processes import Spawner, send_signal
+from halay._launch.readiness import cannot_run
+from halay._launch.relay import Relay
+
+# Between SIGTERM and SIGKILL for what a worker leaves behind, such as its data loaders.
+_LEFTOVER_SECONDS = 1.0
+
+
+def main() -> None:
+    guard(lambda link: ElasticAgent(open_relay(link, to_switchboard=True)).run())
+
+
+class ElasticAgent(Agent):
+    def __init__(self, relay: Relay) -> None:
+        super().__init__(relay, is_one_of_many=True)
+        self._leftovers: dict[int, float] = {}  # When to kill each process group.
+
+    def _has_work_ahead(self) -> bool:
+        return not self._stopping
+
+    def _reap(self) -> bool:
+        self._sweep()
+        return super()._reap()
+
+    def _obey(self, frame: Frame) -> None:
+        if frame.kind is Kind.SPAWN and not self._stopping:
+            fields = frame.fields()
+            self._start_worker(frame.rank, fields.pop("crowd"), Placement(**fields))
+        elif frame.kind is Kind.DROP:
+            send_signal(signal.SIGKILL, [pid for pid, (worker, _) in self._running.items() if worker == frame.rank])
+        elif frame.kind is not Kind.SPAWN:
+            super()._obey(frame)
+
+    def _start(self) -> None:
+        self._relay.silence_limit = self._order.silence_seconds
+        self._spawner = Spawner()
+        self._rendezvous.start()
+
+    def _start_worker(self, worker: int, crowd: int, placement: Placement) -> None:
+        """`crowd` is the number of workers that may come to share this host's cores."""
+        order = self._order
+        environment = order.environment | thread_limits(order.environment, usable_cores(), max(1, crowd))
+        environment |= self._variables_for(placement) | {WORKER_VARIABLE: str(worker), "HOROVOD_ELASTIC": "1"}
+        try:
+            self._spawn(self._spawner, environment, worker)
+        except OSError as error:
+            self._abort(cannot_run(error, order.command[0], order.elastic_host))
+
+    def _on_stop_signal(self, number: int) -> None:
+        """A machine that is being shut down signals every process. That is only its workers' notice."""
+        if number == signal.SIGTERM:
+            send_signal(number, self._running)
+        else:
+            super()._on_stop_signal(number)
+
+    def _note_exit(self, pid: int, status: int) -> None:
+        worker = self._running[pid][0]
+        self._rendezvous.hear_out(worker)
+        super()._note_exit(pid, status)
+        self._rendezvous.forget(worker)
+        self._signalled.discard(pid)
+        if not self._stopping:
+            send_signal(signal.SIGTERM, [-pid])
+            self._leftovers[pid] = time.monotonic() + _LEFTOVER_SECONDS
+
+    def _draw_consequences(self, rank: int, has_failed: bool) -> None:
+        if self._stopping:
+            super()._draw_consequences(rank, has_failed=False)
+
+    def _sweep(self) -> None:
+        """Heartbeats wake the agent often enough for this."""
+        for group in [group for group, due in self._leftovers.items() if due <= time.monotonic()]:
+            del self._leftovers[group]
+            send_signal(signal.SIGKILL, [-group])
