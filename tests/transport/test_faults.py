@@ -1,9 +1,13 @@
 """Ranks and links that fail in a job on several hosts. Most tests hide the failure from the launcher."""
 
+import sys
+
 import pytest
 
 from tests.engine.test_faults import WAITS, script, shielded
 from tests.launch import jobs
+from tests.rig.cluster import wait_until
+from tests.transport import giving_up
 
 # Ranks 0, 2 and 3 lead their hosts.
 HOSTS = ["-H", "node1.test:2,node2.test:1,node3.test:2"]
@@ -42,8 +46,13 @@ def test_a_death_ends_every_kind_of_wait_on_every_host(cluster, tmp_path, victim
         assert line.endswith(f"rank {victim} ({host}.test) died while rank {rank} waited for it")
 
 
-def test_a_death_inside_a_transfer_is_named_and_the_survivors_exit(cluster):
+def test_a_death_inside_a_transfer_is_named_and_leaves_nothing_behind(cluster):
+    """It pins what `gloo_workers` and `gloo_sockets` know of Gloo."""
     code = """
+        from tests.transport.giving_up import left_over, resources
+        hvd.init()
+        hvd.shutdown()
+        usual = resources()
         hvd.init()
         data = np.zeros(20_000_000)
         if rank == 1:
@@ -53,14 +62,25 @@ def test_a_death_inside_a_transfer_is_named_and_the_survivors_exit(cluster):
         except hvd.HorovodInternalError as error:
             print(error)
         hvd.shutdown()
-        print('ended')
+        print(left_over(usual))
     """
     cluster.shape("100mbit")
     result = jobs.run(*PAIR, *shielded(code), launcher=launcher(cluster))
     assert lines_of(0, result.stdout) == [
         'allreduce "big": rank 1 (node2.test) died while rank 0 waited for it',
-        "ended",
+        "0 threads, 0 files",
     ]
+
+
+def test_giving_up_ends_every_stage_beside_a_frozen_host_and_leaves_nothing_behind(cluster):
+    cluster.shape("200mbit")
+    result = jobs.run(*PAIR, sys.executable, giving_up.__file__, launcher=launcher(cluster))
+    for rank in (0, 1):
+        rows = [line.split("|") for line in lines_of(rank, result.stdout)]
+        assert [stage for stage, _, _ in rows] == list(giving_up.STAGES), result.stderr.decode()
+        for _, error, left in rows:
+            assert error.startswith(f"rank {1 - rank} (") and " died " in error
+            assert left == "0 threads, 0 files"
 
 
 def test_a_rank_may_leave_while_its_last_call_is_still_on_the_wire(cluster):
@@ -96,6 +116,73 @@ def test_a_cut_link_ends_the_wait_but_a_busy_rank_does_not(cluster):
         output, _ = job.communicate(timeout=jobs.DEADLINE_SECONDS)
     assert job.returncode == 0
     assert b"rank 1 (node2.test) could no longer be reached over the network while rank 0" in output
+
+
+@pytest.mark.parametrize("count", [1_000_000, pytest.param(1, marks=pytest.mark.slow)], ids=["in use", "idle"])
+def test_a_cut_between_hosts_that_are_not_neighbours_has_each_end_name_the_other(cluster, count):
+    code = f"""
+        os.environ['HOROVOD_GLOO_TIMEOUT_SECONDS'] = '2'
+        hvd.init()
+        print('ready')
+        try:
+            while True:
+                hvd.allreduce(np.ones({count}))
+        except hvd.HorovodInternalError as error:
+            print(error)
+    """
+    with jobs.started(*HOSTS, *script(code), launcher=launcher(cluster)) as job:
+        jobs.read_until(job.stdout.fileno(), b"ready", 5)
+        cluster.cut("node2.test", "node3.test")
+        output, _ = job.communicate(timeout=jobs.DEADLINE_SECONDS)
+    assert output.count(b"could no longer be reached") == 5
+    for rank, other in {2: "rank 3 (node3.test)", 3: "rank 2 (node2.test)", 4: "rank 2 (node2.test)"}.items():
+        assert f"{other} could no longer be reached" in lines_of(rank, output)[-1]
+
+
+@pytest.mark.slow
+def test_a_cut_while_gloo_connects_has_each_end_name_the_other(cluster, tmp_path):
+    code = f"""
+        from halay._transport.between import gloo
+        from tests.transport.giving_up import left_over, resources
+        os.environ['HOROVOD_GLOO_TIMEOUT_SECONDS'] = '2'
+        hvd.init()
+        hvd.shutdown()
+        usual = resources()
+        def connect_once_cut(*arguments, connect=gloo.connect_gloo, **options):
+            open({str(tmp_path)!r} + f'/{{rank}}', 'w').close()
+            while not os.path.exists({str(tmp_path / "cut")!r}):
+                time.sleep(0.01)
+            return connect(*arguments, **options)
+        gloo.connect_gloo = connect_once_cut
+        try:
+            hvd.init()
+        except ConnectionError as error:
+            print(error.ranks, left_over(usual))
+    """
+    with jobs.started(*HOSTS, *script(code), launcher=launcher(cluster)) as job:
+        wait_until(lambda: len(list(tmp_path.iterdir())) == 3, "the leaders")
+        cluster.cut("node2.test", "node3.test")
+        (tmp_path / "cut").touch()
+        output, errors = job.communicate(timeout=jobs.DEADLINE_SECONDS)
+    expected = [[f"[{other}] 0 threads, 0 files"] for other in (3, 2, 2)]
+    assert [lines_of(rank, output) for rank in (2, 3, 4)] == expected, errors.decode()
+
+
+@pytest.mark.slow
+def test_a_rank_that_is_paused_with_a_full_window_is_not_taken_for_cut_off(cluster):
+    code = """
+        import threading
+        os.environ['HOROVOD_GLOO_TIMEOUT_SECONDS'] = '2'
+        hvd.init()
+        pids = hvd.allgather_object(os.getpid())
+        if rank == 0:
+            threading.Timer(0.5, os.kill, (pids[1], signal.SIGSTOP)).start()
+            threading.Timer(9, os.kill, (pids[1], signal.SIGCONT)).start()
+        print(hvd.alltoall(np.ones(10_000_000)).sum())
+    """
+    cluster.shape("100mbit")
+    result = jobs.run(*PAIR, *script(code), launcher=launcher(cluster))
+    assert result.stdout.count(b":10000000.0\n") == 2, result.stderr.decode()
 
 
 @pytest.mark.slow
@@ -147,7 +234,15 @@ def test_a_rank_that_freezes_inside_a_transfer_is_named(cluster, frozen):
 
 def test_hosts_that_cannot_reach_each_other_are_named(cluster):
     cluster.cut("node2.test", "node3.test")
-    result = jobs.run(*HOSTS, *script("hvd.init()"), launcher=launcher(cluster))
+    code = """
+        try:
+            hvd.init()
+        except ConnectionError as error:
+            print(error.ranks)
+            raise
+    """
+    result = jobs.run(*HOSTS, *script(code), launcher=launcher(cluster))
+    assert lines_of(2, result.stdout) == ["[3]"] or lines_of(3, result.stdout) == ["[2]"]
     text = result.stderr.decode()
     assert result.returncode == 1 and "halay doctor" in text
     assert "node2.test cannot reach node3.test" in text or "node3.test cannot reach node2.test" in text

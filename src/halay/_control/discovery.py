@@ -1,7 +1,5 @@
 """Finds the address at which each host of a job is reached, by trying them."""
 
-import contextlib
-import socket
 import threading
 import time
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,7 +7,8 @@ from typing import Any, NamedTuple
 
 from halay._config import THREAD_NAME
 from halay._control.addresses import Address
-from halay._control.door import ANSWER_SECONDS, introduce
+from halay._control.door import ANSWER_SECONDS, CHECK_SECONDS, Check, dial, introduce
+from halay._errors import UnreachableError
 
 CONNECT_SECONDS = 4.0
 # Once a host has answered at one address, how long the others may stay silent. A firewall never answers.
@@ -42,19 +41,22 @@ def hosts_to_probe(host: int, count: int) -> list[int]:
     return [(host + distance) % count for distance in distances]
 
 
-def probe(endpoints: Iterable[Endpoint], secret: str) -> Findings:
+def probe(endpoints: Iterable[Endpoint], secret: str, check: Check = bool) -> Findings:
     """Try all addresses at once."""
     changed = threading.Condition()
     attempts = {e.host: {a.ip: _Attempt(e, a.ip, secret, changed) for a in e.addresses} for e in endpoints}
     try:
         with changed:
             while not all(_is_settled(list(each.values())) for each in attempts.values()):
-                changed.wait(0.05)
+                changed.wait(CHECK_SECONDS)
+                check()
             return {host: {ip: attempt.problem for ip, attempt in each.items()} for host, each in attempts.items()}
     finally:
-        for each in attempts.values():
-            for attempt in each.values():
-                attempt.cancel()
+        everyone = [attempt for each in attempts.values() for attempt in each.values()]
+        for attempt in everyone:
+            attempt.is_cancelled = True
+        for attempt in everyone:
+            attempt.thread.join()
 
 
 def choose_addresses(endpoints: Sequence[Endpoint], findings: Sequence[Findings]) -> list[Address]:
@@ -68,7 +70,8 @@ def choose_addresses(endpoints: Sequence[Endpoint], findings: Sequence[Findings]
         reached.append([a for a in endpoint.addresses if not any(problems[a.ip] for problems in verdict.values())])
         if not reached[-1]:
             prober = max(verdict, key=lambda host: sum(map(bool, verdict[host].values())))
-            raise ConnectionError(describe_failure(endpoints[prober].hostname, endpoint, verdict[prober]))
+            text = describe_failure(endpoints[prober].hostname, endpoint, verdict[prober])
+            raise UnreachableError(text, [endpoint.leader])
     # Gloo cannot mix the two versions of IP.
     for is_ipv6 in (reached[0][0].is_ipv6, not reached[0][0].is_ipv6):
         of_version = [[address for address in each if address.is_ipv6 == is_ipv6] for each in reached]
@@ -91,25 +94,23 @@ def describe_failure(prober: str, endpoint: Endpoint, problems: Mapping[str, str
 class _Attempt:
     def __init__(self, endpoint: Endpoint, ip: str, secret: str, changed: threading.Condition) -> None:
         self.problem = "no answer"
-        self.is_connected = False
+        self.is_connected = self.is_cancelled = False
         self.ended_at: float | None = None
-        self._socket: socket.socket | None = None
-        threading.Thread(target=self._run, args=(endpoint, ip, secret, changed), name=THREAD_NAME, daemon=True).start()
+        arguments = (endpoint, ip, secret, changed)
+        self.thread = threading.Thread(target=self._run, args=arguments, name=THREAD_NAME, daemon=True)
+        self.thread.start()
 
-    def cancel(self) -> None:
-        if self._socket is not None and self.ended_at is None:
-            with contextlib.suppress(OSError):
-                self._socket.shutdown(socket.SHUT_RDWR)
+    def _check(self) -> None:
+        if self.is_cancelled:
+            raise TimeoutError
 
     def _run(self, endpoint: Endpoint, ip: str, secret: str, changed: threading.Condition) -> None:
         problem = ""
         try:
-            with socket.socket(socket.AF_INET6 if ":" in ip else socket.AF_INET) as self._socket:
-                self._socket.settimeout(CONNECT_SECONDS)
-                self._socket.connect((ip, endpoint.port))
+            with dial(ip, endpoint.port, CONNECT_SECONDS, self._check) as connection:
                 self.is_connected = True
-                self._socket.settimeout(ANSWER_SECONDS)  # The kernel connects at once, but the process may be busy.
-                introduce(self._socket, secret, str(endpoint.host), {})
+                # The kernel connects at once, but the process may be busy.
+                introduce(connection, secret, str(endpoint.host), {}, ANSWER_SECONDS, self._check)
         except TimeoutError:
             problem = self.problem
         except OSError as error:

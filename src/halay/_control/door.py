@@ -6,12 +6,16 @@ A door has a name, which is signed too. So a call that reaches another door of t
 """
 
 import contextlib
+import errno
+import functools
 import os
 import queue
+import select
 import selectors
 import socket
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from halay._config import THREAD_NAME
@@ -22,6 +26,10 @@ _CHALLENGE_BYTES = 16
 _MAX_UNPROVEN = 256
 _ATTEMPTS = 5
 ANSWER_SECONDS = 60.0
+CHECK_SECONDS = 0.02
+
+# A wait calls this every `CHECK_SECONDS`. What it raises ends the wait.
+Check = Callable[[], object]
 
 
 @dataclass
@@ -119,12 +127,14 @@ class Door(contextlib.AbstractContextManager["Door"]):
         return connection
 
 
-def call(ip: str, port: int, secret: str, name: str, hello: Message, seconds: float = ANSWER_SECONDS) -> socket.socket:
+def call(
+    ip: str, port: int, secret: str, name: str, hello: Message, seconds: float = ANSWER_SECONDS, check: Check = bool
+) -> socket.socket:
     """Connect to a door. Raises OSError if it is not there, or is not this job's door of that name."""
     for attempts_left in reversed(range(_ATTEMPTS)):
-        connection = socket.create_connection((ip, port), seconds)
+        connection = dial(ip, port, seconds, check)
         try:
-            introduce(connection, secret, name, hello)
+            introduce(connection, secret, name, hello, seconds, check)
         except BaseException as error:
             connection.close()
             # A door that is crowded hangs up on some callers.
@@ -135,14 +145,52 @@ def call(ip: str, port: int, secret: str, name: str, hello: Message, seconds: fl
     return connection
 
 
-def introduce(connection: socket.socket, secret: str, name: str, hello: Message) -> None:
-    """The caller's side of the handshake, on a connection that has a time-out."""
+def dial(ip: str, port: int, seconds: float, check: Check) -> socket.socket:
+    """`ip` may also be a name."""
+    *preferred, last = socket.getaddrinfo(ip, port, type=socket.SOCK_STREAM)
+    for family, *_, address in preferred:
+        with contextlib.suppress(OSError):
+            return _connect(family, address, seconds, check)
+    return _connect(last[0], last[-1], seconds, check)
+
+
+def _connect(family: int, address: tuple[object, ...], seconds: float, check: Check) -> socket.socket:
+    with contextlib.ExitStack() as unless_connected:
+        connection = unless_connected.enter_context(socket.socket(family))
+        connection.setblocking(False)
+        if (code := connection.connect_ex(address)) == errno.EINPROGRESS:
+            _wait_for(connection, select.POLLOUT, time.monotonic() + seconds, check)
+            code = connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+        if code:
+            raise OSError(code, os.strerror(code))
+        unless_connected.pop_all()
+    return connection
+
+
+def introduce(connection: socket.socket, secret: str, name: str, hello: Message, seconds: float, check: Check) -> None:
+    """The caller's side of the handshake. It leaves the connection with a time-out of `seconds`."""
     key, challenge = f"{secret}/{name}", os.urandom(_CHALLENGE_BYTES).hex()
-    theirs = receive_exactly(connection, _CHALLENGE_BYTES).hex()
-    connection.sendall(frame({"hello": hello, "challenge": challenge}, f"{key}/caller/{theirs}"), socket.MSG_NOSIGNAL)
+    connection.settimeout(seconds)
+    wait = functools.partial(_wait_for, connection, select.POLLIN, time.monotonic() + seconds, check)
+    theirs = b""
+    while len(theirs) < _CHALLENGE_BYTES:
+        wait()
+        theirs += receive_exactly(connection, 1)
+    message = frame({"hello": hello, "challenge": challenge}, f"{key}/caller/{theirs.hex()}")
+    connection.sendall(message, socket.MSG_NOSIGNAL)
     reader = StreamReader()
     try:
+        wait()
         while reader.read(connection, f"{key}/door/{challenge}") is None:
-            pass
+            wait()
     except BadMessageError as error:
         raise OSError("something else than this job answers there") from error
+
+
+def _wait_for(connection: socket.socket, event: int, deadline: float, check: Check) -> None:
+    poller = select.poll()
+    poller.register(connection, event)
+    while not poller.poll(CHECK_SECONDS * 1000):
+        check()
+        if time.monotonic() > deadline:
+            raise TimeoutError("timed out")

@@ -6,7 +6,7 @@ It needs no server and no port: while the back end connects, its members swap ne
 import json
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from typing import TypeVar
 
@@ -18,14 +18,23 @@ from halay._errors import HorovodInternalError
 _Built = TypeVar("_Built")
 _CONNECT_SECONDS = 300.0
 _LONGEST_PAUSE_SECONDS = 0.05
+_INTERRUPT_SECONDS = 5.0
+
+
+class BuildError(HorovodInternalError):
+    """The back end itself failed to connect."""
 
 
 def build_with_store(
-    build: Callable[[Store], _Built], exchange: Callable[[bytes], Sequence[bytes]]
+    build: Callable[[Store], _Built],
+    exchange: Callable[[bytes], Sequence[bytes]],
+    look: Callable[[Mapping[str, bytes]], None] = lambda entries: None,
+    interrupt: Callable[[], None] | None = None,
 ) -> tuple[_Built, Store]:
     """Call `build` on every member. Keep the store for as long as the back end, which may still look into it.
 
-    `build` runs in a thread of its own, since a back end that waits for a dead peer cannot be interrupted.
+    `build` runs in a thread of its own, since a back end may wait for a dead peer for ever. `look` sees the store after
+    each round, and may raise. After a failure, `interrupt` is called again and again until `build` has returned.
     """
     store = _SharedStore()
     built: list[_Built] = []
@@ -34,11 +43,14 @@ def build_with_store(
     def work() -> None:
         try:
             built.append(build(store))
+        except RuntimeError as error:  # Without its traceback, which holds the parts of the back end.
+            errors.append(BuildError(str(error)))
         except BaseException as error:
             errors.append(error)
         store.has_news.set()
 
-    threading.Thread(target=work, name=THREAD_NAME, daemon=True).start()
+    thread = threading.Thread(target=work, name=THREAD_NAME, daemon=True)
+    thread.start()
     began = time.monotonic()
     try:
         while True:
@@ -46,7 +58,7 @@ def build_with_store(
             store.has_news.wait(min(0.002 + waited / 10, _LONGEST_PAUSE_SECONDS))
             store.has_news.clear()
             if errors:
-                raise errors[0]
+                raise errors.pop()
             if waited > _CONNECT_SECONDS and not built:
                 raise HorovodInternalError(
                     f"The ranks could not connect to each other in {_CONNECT_SECONDS:.0f} s. "
@@ -54,10 +66,17 @@ def build_with_store(
                 )
             posts = [json.loads(post) for post in exchange(json.dumps([bool(built), store.take_changes()]).encode())]
             store.apply([change for _, changes in posts for change in changes])
+            look(store.entries)
             if all(is_built for is_built, _ in posts):
                 return built[0], store
     finally:
         store.stop_sharing()
+        deadline = time.monotonic() + _INTERRUPT_SECONDS
+        while interrupt is not None and thread.is_alive() and time.monotonic() < deadline:
+            if not built:
+                interrupt()
+            thread.join(0.002)
+        built.clear()
 
 
 class _SharedStore(Store):
@@ -67,7 +86,7 @@ class _SharedStore(Store):
         super().__init__()
         self.has_news = threading.Event()
         self._changed = threading.Condition()
-        self._values: dict[str, bytes] = {}
+        self.entries: dict[str, bytes] = {}
         self._unsent: list[tuple[str, str | int]] = []
         self._sent_count = self._round_count = 0
         self._is_shared = True
@@ -99,10 +118,10 @@ class _SharedStore(Store):
 
     def get(self, key: str) -> bytes:
         self.wait([key])
-        return self._values[key]
+        return self.entries[key]
 
     def check(self, keys: list[str]) -> bool:
-        return all(key in self._values for key in keys)
+        return all(key in self.entries for key in keys)
 
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
         with self._changed:
@@ -111,7 +130,7 @@ class _SharedStore(Store):
             raise RuntimeError(f"{keys} did not reach the store while the group was set up.")
 
     def num_keys(self) -> int:
-        return len(self._values)
+        return len(self.entries)
 
     def _post(self, key: str, change: str | int) -> None:
         with self._changed:
@@ -125,6 +144,6 @@ class _SharedStore(Store):
 
     def _change(self, key: str, change: str | int) -> None:
         if isinstance(change, str):
-            self._values[key] = bytes.fromhex(change)
+            self.entries[key] = bytes.fromhex(change)
         else:
-            self._values[key] = str(int(self._values.get(key, b"0")) + change).encode()
+            self.entries[key] = str(int(self.entries.get(key, b"0")) + change).encode()

@@ -13,10 +13,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from halay._transport.gloo_workers import GlooWorkers, list_threads
+
 # Halay learns of a lost peer by itself, and a rank may rightly keep the others waiting for any time.
 NO_TIMEOUT = timedelta(days=365)
 _UNUSED_TAG = 0x4A1A
-_ABORT_SECONDS = 0.1
+_ABORT_SECONDS = 1.0
 
 _groups: "weakref.WeakSet[Group]" = weakref.WeakSet()
 
@@ -24,9 +26,12 @@ _groups: "weakref.WeakSet[Group]" = weakref.WeakSet()
 class Group:
     """Each call starts an operation on contiguous vectors and returns its `Work`. Sizes are in elements."""
 
-    def __init__(self, backend: Any) -> None:
+    def __init__(self, backend: Any, workers: GlooWorkers | None = None) -> None:
         self._backend = backend
         self._is_gloo = isinstance(backend, getattr(dist, "ProcessGroupGloo", ()))
+        self._workers = workers
+        # Whether `abort` may have ended an operation without an error.
+        self.has_cut_short = False
         self._in_gloo: list[dist.Work] = []
         _groups.add(self)
 
@@ -79,8 +84,10 @@ class Group:
         deadline = time.monotonic() + _ABORT_SECONDS
         while self._unfinished() and time.monotonic() < deadline:
             time.sleep(0.001)
-        # Nothing ends an operation whose message was half sent, and freeing the group would wait for it.
-        if self._unfinished():
+            if self._workers is not None:
+                self.has_cut_short = True
+                self._workers.interrupt()
+        if self._unfinished():  # Freeing the group would wait for them.
             _keep_for_good(self)
 
     def _unfinished(self) -> list[dist.Work]:
@@ -104,7 +111,9 @@ def connect_gloo(store: Any, member: int, size: int, address: str) -> Group:
     # Connecting on first use would need the store later, so the user's wish for it is overruled where torch has it.
     eagerly = {"lazy_init": False} if "lazy_init" in gloo.create_device.__doc__ else {}
     options._devices = [gloo.create_device(hostname=address, **eagerly)]
-    return Group(gloo(store, member, size, options))
+    earlier = list_threads()
+    backend = gloo(store, member, size, options)
+    return Group(backend, GlooWorkers(list_threads() - earlier, options._threads))
 
 
 def _keep_for_good(group: Group) -> None:

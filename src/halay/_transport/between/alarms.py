@@ -12,7 +12,7 @@ import select
 import socket
 import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from halay._config import THREAD_NAME
@@ -21,6 +21,8 @@ from halay._transport.between.waits import TICK_SECONDS
 from halay._transport.interface import Cause
 
 _LINGER_SECONDS = 10.0
+# If no host has a call to finish, the wait only lets the alarm get out.
+_SHORT_LINGER_SECONDS = 0.1
 # A leader that ends with os._exit() says nothing, but what it has sent may be enough to finish the current call.
 _GRACE_SECONDS = 0.25
 _MAX_NAMED = 64
@@ -30,6 +32,8 @@ class _Alarm(NamedTuple):
     after_calls: int
     cause: int
     culprit: int
+    # The leader that cannot reach the culprit. To the culprit's host, it is that one who cannot be reached.
+    witness: int | None = None
 
 
 class _Line:
@@ -70,6 +74,8 @@ class _Line:
 class Alarms:
     def __init__(self, host: Host, lines: Iterable[tuple[socket.socket, int]], unreachable_seconds: float) -> None:
         self._host = host
+        # Gives a leader that the network has lost touch with, which need not be a neighbour.
+        self.find_unreachable: Callable[[], int | None] = lambda: None
         self._lines = {line.fileno(): _Line(line, member, unreachable_seconds) for line, member in lines}
         self._alarm: _Alarm | None = None
         self._raised_at = 0.0
@@ -95,20 +101,30 @@ class Alarms:
                 except FileNotFoundError:
                     self._poller.register(connection, select.EPOLLIN | select.EPOLLONESHOT)
 
-    def close(self) -> None:
+    def close(self, is_known_everywhere: Callable[[], bool]) -> None:
         """Once the channel has ended: wait until it has on every host. Until then they may need our connections."""
         self._is_closing = True
         os.eventfd_write(self._kick, 1)
+        began = time.monotonic()
         try:
-            self._thread.join(_LINGER_SECONDS)
+            while self._thread.is_alive() and not is_known_everywhere() and time.monotonic() - began < self._linger():
+                self._thread.join(0.005)
         finally:
             self._is_abandoned = True
+            os.eventfd_write(self._kick, 1)
             self._thread.join()
             self._poller.close()
             os.close(self._kick)
 
+    def _linger(self) -> float:
+        alarm = self._alarm
+        # After a stall, some host does not answer.
+        is_futile = alarm is not None and (not alarm.after_calls or alarm.cause == Cause.STALLED)
+        return _SHORT_LINGER_SECONDS if is_futile else _LINGER_SECONDS
+
     def _watch(self) -> None:
-        while not self._is_abandoned and not all(line.has_ended and line.is_shut for line in self._lines.values()):
+        is_last = False
+        while not is_last and not all(line.has_ended and line.is_shut for line in self._lines.values()):
             # Nothing tells this thread when the call that an alarm waits for has finished.
             for descriptor, _ in self._poller.poll(TICK_SECONDS if self._alarm is None else TICK_SECONDS / 10):
                 if descriptor == self._kick:
@@ -117,6 +133,9 @@ class Alarms:
                     self._read(self._lines[descriptor])
                 else:
                     self._host.channel.wake()
+            is_last = self._is_abandoned
+            if (member := self.find_unreachable()) is not None:
+                self._raise(_Alarm(0, Cause.UNREACHABLE, member, self._host.me))
             is_over = self._settle()
             if self._alarm is None:
                 self._spread_lateness()
@@ -134,7 +153,7 @@ class Alarms:
             line.has_ended = True
             self._poller.unregister(line.connection)
             if not line.has_raised_alarm:
-                self._raise(_Alarm(0, cause, line.member))
+                self._raise(_Alarm(0, cause, line.member, self._host.me if cause is Cause.UNREACHABLE else None))
         *messages, line.unread = (line.unread + data).split(b"\n")
         for message in map(json.loads, messages):
             if "alarm" in message:
@@ -152,7 +171,8 @@ class Alarms:
         """Whether this host has stopped for good."""
         host = self._host
         if self._alarm is not None and self._is_due(self._alarm):
-            host.fail(Cause(self._alarm.cause), self._alarm.culprit)
+            _, cause, culprit, witness = self._alarm
+            host.fail(Cause(cause), witness if witness is not None and culprit == host.me else culprit)
         fault = host.fault()
         # A leader that is inside a call may yet finish it.
         if fault is None or not (host.phase is Phase.IDLE or self._is_closing):
@@ -161,6 +181,8 @@ class Alarms:
         return True
 
     def _is_due(self, alarm: _Alarm) -> bool:
+        if self._host.is_broken:
+            return True
         age = time.monotonic() - self._raised_at
         if self._host.finished_calls < alarm.after_calls:
             # What the other host has sent may never arrive, and nothing watches a host that has said goodbye.

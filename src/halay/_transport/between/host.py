@@ -30,9 +30,11 @@ class Host:
         self.members = members
         self.me = me
         self.is_leader = me == members[LEADER]
-        # These three are read by the alarms' thread.
+        # These are read by the alarms' thread.
         self.phase = Phase.IDLE
         self.finished_calls = 0
+        # A connection has failed, so the current call will not finish.
+        self.is_broken = False
         # The leader whose connection this one has been waiting on for a while.
         self.awaited_leader: int | None = None
 

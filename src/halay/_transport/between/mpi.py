@@ -36,6 +36,9 @@ class Mpi:
         requests += [self._communicator.Isend(piece, peer) for peer, piece in _pieces(source, sent)]
         return self._track(requests, source, target)
 
+    def find_silent_host(self) -> None:
+        """MPI does not show its connections."""
+
     def close(self) -> None:
         if self._unfinished:
             mpi_library.abandon(self)

@@ -11,7 +11,11 @@ Pending: TypeAlias = Callable[[float], bool]
 
 
 class NetworkError(RuntimeError):
-    """An operation failed, most likely because a host is gone."""
+    """An operation failed, most likely because a host is gone. `host` is one that could not be connected to."""
+
+    def __init__(self, text: str, host: int | None = None) -> None:
+        super().__init__(text)
+        self.host = host
 
 
 class Network(Protocol):
@@ -27,6 +31,9 @@ class Network(Protocol):
         """Of equal parts, and at most a GiB in all."""
 
     def alltoall(self, source: Buffer, sent: Sequence[int], target: Buffer, received: Sequence[int]) -> Pending: ...
+
+    def find_silent_host(self) -> int | None:
+        """One whose link to this host is cut. Another thread calls it, often."""
 
     def close(self) -> None:
         """Operations may still be pending."""

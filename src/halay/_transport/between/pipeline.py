@@ -43,9 +43,10 @@ class Pipeline:
     ) -> None:
         """`collect` brings a chunk to the leader. `start` sends it off there, and returns what completes that."""
         host = self._host
+        buffers = self.buffers if host.is_leader else []
         under_way: deque[tuple[Chunk, list[int | None], Callable[[], object]]] = deque()
         for number, chunk in enumerate(chunks):
-            buffer = self.buffers[number % _DEPTH] if host.is_leader else None
+            buffer = buffers[number % _DEPTH] if host.is_leader else None
             places = chunk.laid_out_at(None if buffer is None else address_of(buffer))
             collect(chunk, places)
             under_way.append((chunk, places, bool if buffer is None else start(chunk, buffer)))
@@ -53,6 +54,10 @@ class Pipeline:
                 oldest, places, complete = under_way.popleft()
                 complete()
                 host.channel.broadcast(oldest.layouts, places, oldest.within(targets), LEADER)
+
+    def release(self) -> None:
+        """Python would free the buffers only in its next full collection, which may be many sessions away."""
+        vars(self).pop("buffers", None)
 
     def wait(self, pending: Pending) -> None:
         try:

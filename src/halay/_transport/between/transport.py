@@ -1,18 +1,18 @@
 """Puts the parts together, behind the interface that the engine knows."""
 
 import contextlib
-import os
 import socket
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from halay import _native
+from halay._errors import HorovodInternalError
 from halay._request import Address, Addresses, Label
 from halay._transport.between.alarms import Alarms
+from halay._transport.between.forks import close_in_children
 from halay._transport.between.host import LEADER, Host, Phase
 from halay._transport.between.moves import Moves
-from halay._transport.between.network import Network
+from halay._transport.between.network import Network, NetworkError
 from halay._transport.between.pipeline import Pipeline
 from halay._transport.between.rounds import HostRounds, ticket_for
 from halay._transport.between.sums import Sums
@@ -23,8 +23,10 @@ from halay._transport.interface import Cause, Fault, OnWait
 _Result = TypeVar("_Result")
 # By now the other hosts have said who is late. If none has, the neighbour itself is frozen or very busy.
 _SILENCE_SECONDS = 3.0
+# A host that has died or given up refuses calls too. By now that would be known.
+DOUBT_SECONDS = 1.0
 
-_connections: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+Connect = Callable[[Callable[[bytes], list[bytes]]], Network]
 
 
 class Neighbour(NamedTuple):
@@ -42,7 +44,7 @@ class BetweenHosts:
         self, attach: Callable[[OnWait], _native.Channel], host: int, members: Sequence[int], me: int, on_wait: OnWait
     ) -> None:
         self._on_wait = on_wait
-        self._is_started = False
+        self._is_started = self._is_known_everywhere = False
         self._waited = 0.0
         self._host = Host(attach(self._tick), host, members, me)
         self._waiter = Waiter(self._host, self._tick_for_hosts)
@@ -53,7 +55,8 @@ class BetweenHosts:
     def link(self, parent: Neighbour | None, children: Sequence[Neighbour], unreachable_seconds: float) -> None:
         neighbours = [*children, parent] if parent else children
         for neighbour in neighbours:
-            _connections.update(map(self._cleanup.enter_context, (neighbour.rounds, neighbour.alarms)))
+            for connection in (neighbour.rounds, neighbour.alarms):
+                self._cleanup.enter_context(close_in_children(connection))
         edges = [Edge(neighbour.rounds, neighbour.member, self._waiter) for neighbour in neighbours]
         self._rounds.tree = Tree(edges[-1] if parent else None, edges[: len(children)])
         self._rounds.alarms = Alarms(self._host, [(n.alarms, n.member) for n in neighbours], unreachable_seconds)
@@ -63,17 +66,15 @@ class BetweenHosts:
         """For every member: what the first leader concludes from the leaders' posts, joined in the hosts' order."""
         return self._call(self._rounds.cross, ticket_for(b"start"), post, b"".join, conclude) or b""
 
-    def start(
-        self, members_by_host: Sequence[Sequence[int]], connect: Callable[[Callable[[bytes], list[bytes]]], Network]
-    ) -> None:
+    def start(self, members_by_host: Sequence[Sequence[int]], connect: Connect) -> None:
         """`connect` is called on the leader, with a function that swaps posts with the other leaders."""
         self._host.learn(members_by_host)
         pipeline = Pipeline(self._host, self._waiter)
         self._sums = Sums(self._host, self._rounds, pipeline)
         self._moves = Moves(self._host, pipeline)
         if self._host.is_leader:
-            pipeline.network = self._call(connect, self._rounds.exchange_between_leaders, counts=False)
-            self._cleanup.callback(pipeline.network.close)
+            pipeline.network = self._call(self._connect, connect, counts=False)
+            self._cleanup.callback(pipeline.release)
         self.exchange(b"")
         self._is_started = True
 
@@ -129,19 +130,41 @@ class BetweenHosts:
         return self._host.fault()
 
     def abort(self, cause: Cause, culprit: int | None = None, /) -> None:
+        """Whoever names a culprit knows of it from outside, and tells every host. So `close` need not wait for them."""
         if culprit is None:
             self._host.channel.abort(cause)
         else:
+            self._is_known_everywhere = True
             self._host.fail(cause, culprit)
 
     def close(self) -> None:
         self.abort(Cause.SHUT_DOWN)
         try:
             while self._alarms:
-                self._alarms.pop().close()
+                self._alarms.pop().close(lambda: self._is_known_everywhere)
         finally:
             self._host.channel.close()
             self._cleanup.close()
+
+    def _connect(self, connect: Connect) -> Network:
+        def exchange(post: bytes) -> list[bytes]:
+            self._host.raise_any_fault()  # Rounds that keep coming never wait, and so never look.
+            return self._rounds.exchange_between_leaders(post)
+
+        try:
+            network = connect(exchange)
+        except NetworkError as error:
+            if (host := error.host) is not None:
+                self._waiter.await_fault(DOUBT_SECONDS)
+                self._watch_for_cuts(lambda: host)
+            self._waiter.explain(HorovodInternalError(str(error)))
+        self._cleanup.callback(network.close)
+        self._watch_for_cuts(network.find_silent_host)
+        return network
+
+    def _watch_for_cuts(self, find_host: Callable[[], int | None]) -> None:
+        leaders = [members[LEADER] for members in self._host.members_by_host]
+        self._rounds.alarms.find_unreachable = lambda: None if (host := find_host()) is None else leaders[host]
 
     def _call(self, work: Callable[..., _Result], *arguments: Any, counts: bool = True) -> _Result:
         """Every leader counts the same calls: a void round is none, as not all hosts may have seen it."""
@@ -166,12 +189,3 @@ class BetweenHosts:
         self._waited = waited
         if self._is_started and self.late_members():
             self._on_wait(waited)
-
-
-def _close_in_child() -> None:
-    """A data loader's copy would keep a connection open after its rank has died."""
-    for connection in _connections:
-        connection.close()
-
-
-os.register_at_fork(after_in_child=_close_in_child)

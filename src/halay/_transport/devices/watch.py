@@ -58,6 +58,8 @@ class WatchedGroup:
             start(group, *arguments).wait()
         except RuntimeError as error:
             raise self._explain(error) from error
+        if group.has_cut_short:
+            raise self._explain("it has ended")
 
     def wait_until_ended(self) -> None:
         """Call it after the transport's `abort`."""
