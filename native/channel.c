@@ -106,13 +106,33 @@ static bool shares_core(const Channel *channel) {
 
 typedef bool (*Condition)(const Channel *);
 
-static inline bool poll_until(Channel *channel, Condition is_met, int64_t began, int64_t limit_ns) {
+typedef struct {
+    int64_t began, last_look;
+} Wait;
+
+static Wait begin_wait(void) {
+    int64_t now = now_ns();
+    return (Wait){now, now};
+}
+
+/* Returns how long the wait has lasted. The total comes from these looks alone, so a quick step pays for none. */
+static inline int64_t look_at_clock(Channel *channel, Wait *wait) {
+    int64_t now = now_ns(), total = atomic_load_explicit(&channel->waited_ns, memory_order_relaxed);
+    if (channel->is_timed)
+        atomic_store_explicit(&channel->waited_ns, total + now - wait->last_look, memory_order_relaxed);
+    wait->last_look = now;
+    return now - wait->began;
+}
+
+static inline bool poll_until(Channel *channel, Condition is_met, Wait *wait, int64_t limit_ns) {
     bool is_in_the_way = channel->crowded || shares_core(channel);
-    for (int64_t waited = 0; waited < limit_ns; waited = now_ns() - began) {
+    for (int64_t waited = 0; waited < limit_ns; waited = look_at_clock(channel, wait)) {
         if (is_in_the_way || waited > SPIN_NS) {
             sched_yield();
-            if (is_met(channel))
+            if (is_met(channel)) {
+                look_at_clock(channel, wait); /* The core may have been away for long. */
                 return true;
+            }
             continue;
         }
         for (int spin = 0; spin < 32; spin++) {
@@ -124,8 +144,8 @@ static inline bool poll_until(Channel *channel, Condition is_met, int64_t began,
     return false;
 }
 
-static bool sleep_until(Channel *channel, Condition is_met, Bell *bell, int64_t began) {
-    int64_t last_tick = began;
+static bool sleep_until(Channel *channel, Condition is_met, Bell *bell, Wait *wait) {
+    int64_t last_tick = 0;
     for (;;) {
         atomic_fetch_add(&bell->sleepers, 1);
         uint32_t rings = atomic_load(&bell->rings);
@@ -138,11 +158,11 @@ static bool sleep_until(Channel *channel, Condition is_met, Bell *bell, int64_t 
         atomic_fetch_sub(&bell->sleepers, 1);
         if (met || faulty)
             return met;
-        int64_t now = now_ns();
-        if (signalled || now - last_tick >= TICK_NS) {
-            last_tick = now;
+        int64_t waited = look_at_clock(channel, wait);
+        if (signalled || waited - last_tick >= TICK_NS) {
+            last_tick = waited;
             channel_look_for_deaths(channel);
-            if (!channel->tick(channel->tick_context, (double)(now - began) * 1e-9)) {
+            if (!channel->tick(channel->tick_context, (double)waited * 1e-9)) {
                 channel_fail(channel, FAULT_INTERRUPTED, channel->rank);
                 return false;
             }
@@ -201,15 +221,15 @@ bool channel_step(Channel *channel) {
         ring(&channel->shared->step_complete);
         return true;
     }
-    int64_t began = now_ns();
-    return poll_until(channel, is_step_complete, began, YIELD_NS) ||
-           sleep_until(channel, is_step_complete, &channel->shared->step_complete, began);
+    Wait wait = begin_wait();
+    return poll_until(channel, is_step_complete, &wait, YIELD_NS) ||
+           sleep_until(channel, is_step_complete, &channel->shared->step_complete, &wait);
 }
 
 int channel_listen(Channel *channel) {
-    int64_t began = now_ns();
-    if (!poll_until(channel, has_news, began, SPIN_NS) &&
-        !sleep_until(channel, has_news, &channel->shared->round_open, began))
+    Wait wait = begin_wait();
+    if (!poll_until(channel, has_news, &wait, SPIN_NS) &&
+        !sleep_until(channel, has_news, &channel->shared->round_open, &wait))
         return -1;
     atomic_store(&channel->woken, false);
     return is_round_open(channel);

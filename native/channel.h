@@ -25,6 +25,7 @@ typedef enum {
     FAULT_FAILED,
     FAULT_STALLED,
     FAULT_UNREACHABLE,
+    FAULT_FROZEN,
 } Fault;
 
 /* Stands for one request: equal tickets mean equal requests. */
@@ -57,6 +58,8 @@ typedef struct {
     bool crowded; /* There are more ranks than cores, so spinning would keep a peer from running. */
     uint32_t step;
     atomic_bool woken;
+    bool is_timed; /* Whether waits add to `waited_ns`, which any thread may read. */
+    _Atomic int64_t waited_ns;
     Tick tick;
     void *tick_context;
 } Channel;

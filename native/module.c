@@ -1,9 +1,11 @@
 /* halay._native. halay/_native.pyi describes each call. */
 #include "arguments.h"
 #include "graphs.h"
+#include "pulse.h"
 
 #include <errno.h>
 #include <pthread.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -20,8 +22,9 @@ static PyObject *ChannelFault;
 /* A forked child has the objects but not the mappings. */
 static unsigned fork_generation;
 
-static void count_fork(void) {
+static void after_fork(void) {
     fork_generation++;
+    pulse_forget();
 }
 
 static bool is_mapped(const ChannelObject *self) {
@@ -138,6 +141,7 @@ METHOD(agree) {
         return Py_NewRef(Py_None);
     if (!enter(self))
         return NULL;
+    self->channel.is_timed = true;
     Outcome outcome = round_agree(&self->channel, &ticket, payload, (size_t)length);
     if (!resume(self, outcome))
         return leave_with(self, NULL);
@@ -150,6 +154,7 @@ METHOD(exchange) {
     size_t lengths[self->channel.size];
     if (!takes(given, 1) || PyBytes_AsStringAndSize(args[0], &post, &length) || !enter(self))
         return NULL;
+    self->channel.is_timed = false;
     Outcome outcome = round_exchange(&self->channel, post, (size_t)length, lengths, &posts);
     PyObject *result = resume(self, outcome) ? collect(&self->channel, posts, lengths) : NULL;
     free(posts);
@@ -157,7 +162,10 @@ METHOD(exchange) {
 }
 
 METHOD(listen) {
-    return takes(given, 0) && enter(self) ? leave(self, (Outcome)channel_listen(&self->channel)) : NULL;
+    if (!takes(given, 0) || !enter(self))
+        return NULL;
+    self->channel.is_timed = false;
+    return leave(self, (Outcome)channel_listen(&self->channel));
 }
 
 METHOD(allreduce) {
@@ -167,8 +175,10 @@ METHOD(allreduce) {
     if (has_ticket ? !parse_ticket(args[3], args[4], &ticket) : !takes(given, 3))
         return NULL;
     PyObject *result = NULL;
-    if (parse_tensors(args[0], args[1], args[2], &tensors) && can_reduce(&tensors) && enter(self))
+    if (parse_tensors(args[0], args[1], args[2], &tensors) && can_reduce(&tensors) && enter(self)) {
+        self->channel.is_timed |= has_ticket;
         result = leave(self, allreduce(&self->channel, has_ticket ? &ticket : NULL, tensors.items, tensors.count));
+    }
     release_tensors(&tensors);
     return result;
 }
@@ -233,7 +243,7 @@ static PyObject *method_abort(ChannelObject *self, PyObject *args) {
     int fault, culprit = self->channel.rank;
     if (!PyArg_ParseTuple(args, "i|i", &fault, &culprit))
         return NULL;
-    if (fault <= FAULT_NONE || fault > FAULT_UNREACHABLE)
+    if (fault <= FAULT_NONE || fault > FAULT_FROZEN)
         return PyErr_Format(PyExc_ValueError, "%d is not a cause", fault);
     if (is_mapped(self))
         channel_fail(&self->channel, (Fault)fault, culprit);
@@ -273,6 +283,10 @@ static PyObject *method_late_members(ChannelObject *self, PyObject *args) {
         Py_XDECREF(number);
     }
     return late;
+}
+
+static PyObject *method_waited(ChannelObject *self, PyObject *unused) {
+    return PyFloat_FromDouble((double)atomic_load(&self->channel.waited_ns) * 1e-9);
 }
 
 static PyObject *new_channel(PyTypeObject *type, PyObject *args, PyObject *keywords) {
@@ -360,6 +374,37 @@ static PyObject *select_kernels(PyObject *module, PyObject *args) {
     return PyArg_ParseTuple(args, "z", &name) ? PyBool_FromLong(kernels_select(name)) : NULL;
 }
 
+static PyObject *serve_pulse(PyObject *module, PyObject *args) {
+    int socket, is_listener;
+    if (!PyArg_ParseTuple(args, "ip", &socket, &is_listener))
+        return NULL;
+    errno = pulse_serve(socket, is_listener);
+    return errno ? PyErr_SetFromErrno(PyExc_OSError) : Py_NewRef(Py_None);
+}
+
+static PyObject *set_pulse_rank(PyObject *module, PyObject *args) {
+    int rank;
+    if (!PyArg_ParseTuple(args, "i", &rank))
+        return NULL;
+    pulse_set_rank(rank);
+    return Py_NewRef(Py_None);
+}
+
+static PyObject *dump_stacks_with(PyObject *module, PyObject *args) {
+    int signal, file;
+    PyObject *install;
+    struct sigaction before, installed;
+    if (!PyArg_ParseTuple(args, "Oii", &install, &signal, &file))
+        return NULL;
+    if (sigaction(signal, NULL, &before))
+        return PyErr_SetFromErrno(PyExc_OSError);
+    PyObject *result = PyObject_CallFunction(install, "ii", signal, file);
+    sigaction(signal, &before, &installed);
+    if (result && installed.sa_handler != before.sa_handler)
+        pulse_dump_with(installed.sa_handler, signal, file);
+    return result;
+}
+
 #define ENTRY(name, convention)                                                                                        \
     { #name, (PyCFunction)(void (*)(void))method_##name, convention, NULL }
 
@@ -370,7 +415,8 @@ static PyMethodDef channel_methods[] = {
     ENTRY(allgather, METH_FASTCALL),   ENTRY(alltoall, METH_FASTCALL),
     ENTRY(wake, METH_NOARGS),          ENTRY(abort, METH_VARARGS),
     ENTRY(fault, METH_NOARGS),         ENTRY(close, METH_NOARGS),
-    ENTRY(late_members, METH_VARARGS), {0},
+    ENTRY(late_members, METH_VARARGS), ENTRY(waited, METH_NOARGS),
+    {0},
 };
 
 static PyType_Slot channel_slots[] = {
@@ -388,6 +434,9 @@ static PyMethodDef functions[] = {
     {"combine", combine, METH_VARARGS, NULL},
     {"kernels", kernels, METH_NOARGS, NULL},
     {"select_kernels", select_kernels, METH_VARARGS, NULL},
+    {"serve_pulse", serve_pulse, METH_VARARGS, NULL},
+    {"set_pulse_rank", set_pulse_rank, METH_VARARGS, NULL},
+    {"dump_stacks_with", dump_stacks_with, METH_VARARGS, NULL},
     {0},
 };
 
@@ -396,7 +445,7 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "halay._native
 
 PyMODINIT_FUNC PyInit__native(void) {
     kernels_select(NULL);
-    if (pthread_atfork(NULL, NULL, count_fork))
+    if (pthread_atfork(NULL, NULL, after_fork))
         return PyErr_NoMemory();
     PyObject *module = PyModule_Create(&definition);
     PyObject *type = module ? PyType_FromSpec(&channel_spec) : NULL;

@@ -14,10 +14,14 @@ WORKER_VARIABLE = "HALAY_WORKER"
 # Every thread that Halay starts in a rank has this name. None of them makes collective calls, so with no other thread
 # present, ranks that wait for each other are deadlocked.
 THREAD_NAME = "halay"
+FREEZE_ADVICE = (
+    "To pause a rank, as a debugger does, set --heartbeat-timeout-seconds (HALAY_HEARTBEAT_TIMEOUT_SECONDS) to 0."
+)
 
 # Without an agent, nobody reports a rank that dies before it calls init(). So that wait has an end.
 _UNSUPERVISED_START_SECONDS = 600.0
 _UNREACHABLE_SECONDS = 30.0
+_HEARTBEAT_SECONDS = 10.0
 _CHECKPOINT_SECONDS = 60.0
 # Slurm numbers its batch, external and interactive steps from here up.
 _FIRST_SPECIAL_STEP = 0xFFFFFF00
@@ -45,6 +49,10 @@ class Patience:
 
     warn_after: float = 60.0
     fail_after: float = math.inf
+
+    def is_warning_near(self, waited: float) -> bool:
+        """Ranks reach the limit at slightly different times, and must still agree on which of them warns."""
+        return waited >= max(0.75 * self.warn_after, self.warn_after - 1)
 
 
 @dataclass(frozen=True)
@@ -89,6 +97,7 @@ class Settings:
     interfaces: tuple[str, ...]
     uses_mpi: bool
     unreachable_seconds: float
+    heartbeat_seconds: float
     # The torch back end that carries the tensors of each type of device.
     device_backends: Mapping[str, str]
     # What another launcher says about how the ranks can meet.
@@ -122,6 +131,7 @@ def read_settings(environment: Mapping[str, str] = os.environ, *, has_communicat
         interfaces=_items(environment.get("HOROVOD_GLOO_IFACE", "")),
         uses_mpi=_uses_mpi(environment, launcher, has_communicator),
         unreachable_seconds=_seconds(environment, "HOROVOD_GLOO_TIMEOUT_SECONDS", _UNREACHABLE_SECONDS),
+        heartbeat_seconds=read_heartbeat_seconds(environment),
         device_backends=read_device_backends(environment),
         launcher_variables={
             name: value
@@ -130,6 +140,11 @@ def read_settings(environment: Mapping[str, str] = os.environ, *, has_communicat
         },
         worker=int(environment[WORKER_VARIABLE]) if environment.get(WORKER_VARIABLE) else None,
     )
+
+
+def read_heartbeat_seconds(environment: Mapping[str, str]) -> float:
+    """How long a rank may be frozen."""
+    return _seconds(environment, "HALAY_HEARTBEAT_TIMEOUT_SECONDS", _HEARTBEAT_SECONDS)
 
 
 def read_checkpointing(environment: Mapping[str, str] = os.environ) -> Checkpointing | None:

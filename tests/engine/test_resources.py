@@ -62,12 +62,11 @@ def test_an_idle_rank_never_wakes():
     time.sleep(0.2)
 
     def wakes():
-        (thread,) = [t for t in threading.enumerate() if t.name == "halay"]
-        return psutil.Process(thread.native_id).num_ctx_switches()
+        return {t: psutil.Process(t.native_id).num_ctx_switches() for t in threading.enumerate() if t.name == "halay"}
 
     before = wakes()
     time.sleep(1)
-    assert wakes() == before
+    assert before and wakes() == before
 
 
 @pytest.mark.ranks(2)

@@ -4,18 +4,26 @@ import os
 import random
 import signal
 import threading
+from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
 
 import halay.numpy as hvd
+from halay._diagnosis.presence import presence
 from tests.launch.jobs import wait_until
+
+
+def is_watched():
+    """The agent connects for the heartbeat a moment after the start, and then stays."""
+    return Path("/proc/net/unix").read_text().count(f"{presence.address.pulse}\n") == 2
 
 
 def resources():
     gc.collect()
     mappings = [line for line in psutil.Process().memory_maps(grouped=False) if "memfd:halay" in line.path]
+    wait_until(is_watched)
     return len(os.listdir("/proc/self/fd")), threading.active_count(), len(mappings)
 
 

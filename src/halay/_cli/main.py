@@ -9,6 +9,7 @@ from halay._version import VERSION
 
 _SUBCOMMANDS = {
     "run": "start a job of several ranks (`horovodrun` is the same command)",
+    "status": "show what each rank of your running jobs is doing",
     "doctor": "check that hosts are ready for a job, and say how to fix them",
     "demo": "train a small model on several ranks",
     "bench": "measure collectives and training beside Gloo and MPI",

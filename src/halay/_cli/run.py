@@ -50,6 +50,7 @@ time limits, in seconds:
   --stall-check-warning-time-seconds S    warn of a waiting collective (60)
   --stall-check-shutdown-time-seconds S   fail a waiting collective (never)
   --no-stall-check          neither warn nor fail
+  --heartbeat-timeout-seconds S    how long a rank may be frozen (10; 0: any)
   --grace-seconds S         time to finish after Ctrl-C or SIGTERM (3)
 other:
   --config-file FILE        read flags from Horovod's YAML file

@@ -13,12 +13,14 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from halay._config import THREAD_NAME, Patience
+from halay._diagnosis.account import Call
 from halay._engine.devices import Devices
 from halay._engine.execute import Agreed, Executor
 from halay._engine.faults import StallError, StallWatch, describe_fault
 from halay._engine.launch_order import Turns, launch_order
 from halay._engine.operation import Operation
 from halay._engine.rounds import Rounds
+from halay._engine.stopwatch import Stopwatch
 from halay._engine.wheel import Claim, Wheel
 from halay._errors import HorovodInternalError
 from halay._plan.members import Members, describe_call
@@ -57,8 +59,9 @@ class Engine:
         self._devices = Devices(self._transport, members, me, device_backends, address, lambda: bool(wheel.holder))
         self._executor = Executor(self._transport, self._devices, members, me)
         self._rounds = Rounds(self._transport, self._executor, members, me)
-        self._stalls = StallWatch(patience, members, me)
-        self._turns = Turns(self._transport, self._stalls, members.ranks)
+        self.stalls = StallWatch(patience, members, me)
+        self.stopwatch = Stopwatch(self._transport)
+        self._turns = Turns(self._transport, self.stalls, members.ranks)
         self._names_in_flight: dict[tuple[Kind, Label | None], Operation] = {}
         self._progress: list[threading.Thread] = []
         self._is_closed = False
@@ -132,8 +135,8 @@ class Engine:
             self._refuse_reentry()
             with self._aborting():
                 if (turn := operation.turn) is not None:
-                    self._turns.wait_for(turn)
-                self._serve(lambda: operation.is_done)
+                    self.stopwatch.time(operation, self._turns.wait_for, turn)
+                self.stopwatch.time(operation, self._serve, lambda: operation.is_done)
         self.poll(operation)
         if operation.error is not None:
             self._report_loss(operation.culprit)
@@ -141,6 +144,15 @@ class Engine:
         if operation.handover is not None:
             operation.handover.take_back()
         return operation.payloads
+
+    def open_calls(self, process_set: str) -> list[Call]:
+        """For any thread. `process_set` is how the calls should name this one."""
+        awaited = self.stopwatch.awaited()
+        calls = [(str(operation), operation in awaited) for operation in list(self._rounds.unfinished)]
+        _, signature, label = self._wheel.holder.get(0, (0, None, None))
+        if signature is not None:
+            calls.insert(0, (describe_call(signature.kind, label), True))
+        return [Call(name, process_set, is_blocking, self.stalls.overdue_for(name)) for name, is_blocking in calls]
 
     def close(self, cause: Cause) -> None:
         """Fail what is outstanding, here and on the peers, and release the transport."""
@@ -176,7 +188,8 @@ class Engine:
         try:
             if unfinished or holder.setdefault(0, claim) is not claim or unfinished:
                 return None
-            result = call(*arguments)
+            stopwatch = self.stopwatch
+            result = stopwatch.time(None, call, *arguments) if stopwatch.times_direct_calls else call(*arguments)
             if self._names_in_flight:
                 self._names_in_flight.clear()
             return result
@@ -220,7 +233,7 @@ class Engine:
         operation = Operation(Announcement(label, request.signature, request.payload, stance), request)
         with self._aborting():
             self._rounds.add(operation)
-            self._serve(lambda: operation.is_done)
+            self.stopwatch.time(operation, self._serve, lambda: operation.is_done)
         self._names_in_flight.clear()
         return self.wait(operation)
 
@@ -301,14 +314,14 @@ class Engine:
         late = self._transport.late_members
         try:
             if signature is not None:
-                self._stalls.check(describe_call(signature.kind, label), waited, late)
+                self.stalls.check(describe_call(signature.kind, label), waited, late)
                 return
             # A joined rank waits for as long as the others have data, which is no stall.
             watched = (o for o in list(self._rounds.unfinished) if o.is_watched)
             oldest = next((o for o in watched if o.announcement.signature is not _JOIN), None)
             if oldest is not None:
                 waited = time.monotonic() - oldest.began
-                self._stalls.check(str(oldest), waited, lambda: late() or self._rounds.missing(oldest))
+                self.stalls.check(str(oldest), waited, lambda: late() or self._rounds.missing(oldest))
         except StallError:
             self._transport.abort(Cause.STALLED)
             raise

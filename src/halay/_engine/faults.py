@@ -1,13 +1,17 @@
 """Words what went wrong in a wait: a lost peer, or a peer that is late."""
 
+import math
 import time
 from collections.abc import Callable
 
-from halay._config import Patience
+from halay._config import FREEZE_ADVICE, Patience
+from halay._diagnosis.report import Diagnosis
 from halay._errors import HorovodInternalError, notice
 from halay._plan.members import Members
 from halay._transport.interface import Cause
 
+# A wait that has not been checked for this long is over.
+_FRESH_SECONDS = 1.0
 _WHAT_HAPPENED = {
     Cause.DIED: "died",
     Cause.EXITED: "exited",
@@ -16,6 +20,7 @@ _WHAT_HAPPENED = {
     Cause.FAILED: "failed inside a collective",
     Cause.STALLED: "reached the stall time limit",
     Cause.UNREACHABLE: "could no longer be reached over the network",
+    Cause.FROZEN: "was frozen",
 }
 
 
@@ -23,7 +28,8 @@ def describe_fault(call: str, cause: Cause, culprit: int, members: Members, me: 
     who = f"{members.describe([culprit])} {_WHAT_HAPPENED[cause]}"
     if culprit == me:
         return f"{call}: {who}, so this call cannot finish. To go on, call shutdown() and init() on every rank."
-    return f"{call}: {who} while rank {members.ranks[me]} waited for it"
+    advice = f". {FREEZE_ADVICE}" if cause is Cause.FROZEN else ""
+    return f"{call}: {who} while rank {members.ranks[me]} waited for it{advice}"
 
 
 class StallError(HorovodInternalError):
@@ -36,24 +42,47 @@ class StallWatch:
         self._members = members
         self._me = me
         self._last_warning = -float("inf")
+        # Gets the call, the ranks that it seems to wait for, and whether it will fail. The session sets it.
+        self.consult: Callable[[str, list[int], bool], Diagnosis] = lambda call, suspects, is_fatal: Diagnosis()
+        # The call that this member would warn of, whom it waits for, and until when that is news.
+        self._overdue = ("", "", 0.0)
 
     def check(self, call: str, waited: float, find_missing: Callable[[], list[int]]) -> None:
-        if self._is_due(waited) and (missing := find_missing()):
-            advice = "Every rank must make the same calls, under the same names."
-            self._report(call, waited, f"{self._members.describe(missing)}. {advice}")
+        if not (self._patience.is_warning_near(waited) or self._is_due(waited)) or not (missing := find_missing()):
+            return
+        try:
+            self._overdue = (call, self._members.describe(missing), math.inf)
+            if self._is_due(waited):
+                self._diagnose(call, waited, missing, find_missing)
+        finally:
+            self._overdue = (*self._overdue[:2], time.monotonic() + _FRESH_SECONDS)
 
     def check_turn(self, call: str, waited: float, call_ahead: str) -> None:
         if self._is_due(waited):
             advice = "On a device, every rank must call its process sets in the same order."
-            self._report(call, waited, f"its earlier {call_ahead} to start. {advice}")
+            self._report(call, waited, f"its earlier {call_ahead} to start. {advice}", Diagnosis())
+
+    def overdue_for(self, call: str) -> str:
+        """For any thread: whom the call waits for, if it has waited long enough for a warning."""
+        overdue, missing, until = self._overdue
+        return missing if call == overdue and time.monotonic() < until else ""
 
     def _is_due(self, waited: float) -> bool:
         since_warning = time.monotonic() - self._last_warning
         return waited >= self._patience.fail_after or min(waited, since_warning) >= self._patience.warn_after
 
-    def _report(self, call: str, waited: float, awaited: str) -> None:
+    def _diagnose(self, call: str, waited: float, missing: list[int], find_missing: Callable[[], list[int]]) -> None:
+        ranks = self._members.ranks
+        diagnosis = self.consult(call, [ranks[member] for member in missing], waited >= self._patience.fail_after)
+        if find_missing():  # They may have come meanwhile.
+            named = set(diagnosis.missing)
+            who = self._members.describe([member for member, rank in enumerate(ranks) if rank in named] or missing)
+            self._report(call, waited, f"{who}. Every rank must make the same calls, under the same names.", diagnosis)
+
+    def _report(self, call: str, waited: float, awaited: str, diagnosis: Diagnosis) -> None:
         text = f"{call}: rank {self._members.ranks[self._me]} has waited {waited:.0f} s for {awaited}"
         if waited >= self._patience.fail_after:
-            raise StallError(f"{text} The limit is set by --stall-check-shutdown-time-seconds.")
+            raise StallError(f"{text} The limit is set by --stall-check-shutdown-time-seconds.{diagnosis.details}")
         self._last_warning = time.monotonic()
-        notice(text)
+        if diagnosis.is_speaker:
+            notice(text + diagnosis.details)

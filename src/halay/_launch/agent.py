@@ -9,10 +9,10 @@ import signal
 import subprocess
 import time
 
-from halay._config import Placement, usable_cores
+from halay._config import RENDEZVOUS_VARIABLE, Placement, usable_cores
 from halay._control.messages import Message
 from halay._control.server import Rendezvous
-from halay._launch.blame import Exit, Failure, chain_of_losses, describe_status, signal_name
+from halay._launch.blame import Exit, Failure, chain_of_losses, signal_name
 from halay._launch.channel import Channel
 from halay._launch.ending import Ending, Step
 from halay._launch.environment import CALL_VARIABLE, thread_limits, transplant, user_name
@@ -21,6 +21,7 @@ from halay._launch.order import Order, read_order
 from halay._launch.processes import STOP_SIGNALS, Spawner, job_processes, send_signal, survivable_signals
 from halay._launch.readiness import cannot_run, check_command, enter_folder
 from halay._launch.relay import Relay
+from halay._launch.warden import Warden
 
 _ORPHANED_SECONDS = 1.0
 # Open MPI's mpirun doesn't wait for a slow reader: it drops what is unread when it exits.
@@ -42,6 +43,7 @@ def open_relay(link: Channel, *, to_switchboard: bool) -> Relay:
 class Agent:
     _order: Order
     _rendezvous: Rendezvous
+    _warden: Warden
 
     def __init__(self, relay: Relay, is_one_of_many: bool) -> None:
         self._relay = relay
@@ -55,6 +57,7 @@ class Agent:
         self._ranks: set[int] = set()
         self._running: dict[int, tuple[int, subprocess.Popen[bytes]]] = {}  # By process id.
         self._signalled: set[int] = set()
+        self._frozen: set[int] = set()
         # The first rank to fail here, the peer that it lost, and so on. Other agents may add to them.
         self._suspects: set[int] = set()
 
@@ -62,12 +65,13 @@ class Agent:
         survivors: set[int] = set()
         while self._reap() or self._has_work_ahead():
             self._follow_losses()
-            frames, signals = self._relay.wait(self._ending.seconds_to_next_step(time.monotonic()))
+            frames, signals = self._relay.wait(self._seconds_to_next_duty())
             for frame in frames:
                 self._obey(frame)
             for number in signals:
                 if number in STOP_SIGNALS and not self._stopping:
                     self._on_stop_signal(number)
+            self._give_up_frozen_ranks()
             if not self._relay.connected:
                 self._stop(signal.SIGTERM, _ORPHANED_SECONDS)
             due = self._ending.take_due(time.monotonic())
@@ -81,6 +85,24 @@ class Agent:
 
     def _has_work_ahead(self) -> bool:
         return not (self._started or self._stopping)
+
+    def _is_on_watch(self) -> bool:
+        return bool(self._running) and not (self._stopping or self._has_failed)
+
+    def _seconds_to_next_duty(self) -> float | None:
+        seconds = self._ending.seconds_to_next_step(time.monotonic())
+        return self._warden.seconds_to_tick(seconds) if self._is_on_watch() else seconds
+
+    def _give_up_frozen_ranks(self) -> None:
+        """Each counts as exited at once, because SIGKILL may take effect only when it thaws."""
+        for pid, victims in self._warden.find_frozen().items() if self._is_on_watch() else ():
+            if self._order.elastic_host:
+                send_signal(signal.SIGKILL, victims)
+            else:  # It is killed with the rest of the job, so that its peers learn the reason first.
+                self._warden.announce_freeze(self._running[pid][0])
+            self._frozen.add(pid)
+            self._note_exit(pid, -signal.SIGKILL)
+            self._frozen.remove(pid)
 
     def _on_stop_signal(self, number: int) -> None:
         where = f" on {os.uname().nodename}" if self._is_one_of_many else ""
@@ -103,9 +125,12 @@ class Agent:
             self._note_failure()
         elif frame.kind is Kind.SUSPECT:
             self._suspects.add(frame.rank)
+        elif frame.kind in (Kind.FROZEN, Kind.ASK, Kind.ACCOUNTS):
+            self._warden.obey(frame)
         elif frame.kind is Kind.STOP:
             self._stop(**frame.fields())
         elif (number := frame.fields()["number"]) in (signal.SIGSTOP, signal.SIGCONT):
+            self._warden.is_suspended = number == signal.SIGSTOP
             send_signal(number, [-pid for pid in self._running])
         else:  # It would kill a rank's data loaders, which have no handler for it.
             send_signal(number, self._running)
@@ -115,6 +140,8 @@ class Agent:
         self._grace_seconds = order.grace_seconds
         self._ranks = {placement.rank for placement in order.placements}
         self._rendezvous = Rendezvous(order.secret, self._send_up)
+        to_switchboard = self._relay.post if self._is_one_of_many else None
+        self._warden = Warden(order, self._rendezvous.environment[RENDEZVOUS_VARIABLE], to_switchboard)
         if order.is_mpirun:
             self._relay.backlog_limit = _MPIRUN_BACKLOG_BYTES
         if not self._is_one_of_many:
@@ -180,6 +207,7 @@ class Agent:
             for pipe in pipes:
                 os.close(pipe)
         self._running[process.pid] = (rank, process)
+        self._warden.admit(rank, process.pid)
         threads = environment["OMP_NUM_THREADS"]
         host = environment.get("HOROVOD_HOSTNAME")
         self._relay.send(pack_fields(Kind.STARTED, rank, pid=process.pid, threads=threads, host=host))
@@ -199,8 +227,10 @@ class Agent:
     def _note_exit(self, pid: int, status: int) -> None:
         rank, process = self._running.pop(pid)
         process.returncode = status
-        self._rendezvous.rank_exited(rank, describe_status(status))
-        end = Exit(rank, status, self._rendezvous.rank_lost_by(rank), pid in self._signalled)
+        frozen_for = self._warden.limit if pid in self._frozen else 0.0
+        end = Exit(rank, status, self._rendezvous.rank_lost_by(rank), pid in self._signalled, frozen_for)
+        self._rendezvous.rank_exited(rank, end.how)
+        self._warden.release(rank, end.how)
         self._relay.send(pack_fields(Kind.EXITED, rank, **end._asdict()))
         self._draw_consequences(rank, end.failed)
 

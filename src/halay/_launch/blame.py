@@ -5,7 +5,7 @@ import signal
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from halay._config import Placement
+from halay._config import FREEZE_ADVICE, Placement
 
 _TRACEBACK_LINES = 20
 _OTHER_LINES = 5
@@ -18,6 +18,12 @@ class Exit(NamedTuple):
     status: int  # The exit code, or minus the number of a fatal signal.
     lost: int | None = None  # The peer whose departure made a call on this rank raise.
     stopped: bool = False  # The agent had signalled this rank, so its status says nothing about the cause.
+    frozen_for: float = 0.0  # The agent has given it up after these seconds, and kills it.
+
+    @property
+    def how(self) -> str:
+        """The words that complete "rank 1 ..."."""
+        return f"was frozen for {self.frozen_for:g} s" if self.frozen_for else describe_status(self.status)
 
     @property
     def failed(self) -> bool:
@@ -73,8 +79,10 @@ def find_failure(
     cause = chain[-1]
     who = f"rank {cause.rank} ({placements[cause.rank].hostname})"
     if cause is failed:
-        verdict = f"{who} {describe_status(cause.status)}"
-        if cause.status == -signal.SIGKILL:
+        verdict = f"{who} {cause.how}"
+        if cause.frozen_for:
+            verdict += f". {FREEZE_ADVICE}".removesuffix(".")
+        elif cause.status == -signal.SIGKILL:
             verdict += ". If nobody sent that signal, the machine may have run out of memory"
     else:
         how = "left the job, but did not exit," if cause.stopped else describe_status(0)

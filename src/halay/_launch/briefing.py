@@ -8,7 +8,8 @@ from halay._launch.order import Order
 
 
 def make_order(job: Job) -> Order:
-    order = Order(job.command, job.environment, job.placements, job.grace_seconds)
+    identity = (os.urandom(4).hex(), os.uname().nodename, os.getpid())
+    order = Order(job.command, job.environment, job.placements, job.grace_seconds, identity)
     if job.mpi is not None:
         return order._replace(placements=job.placements[:1], is_mpirun=True, input=None if job.call else 0)
     if job.route is None:

@@ -4,7 +4,7 @@ import signal
 from collections.abc import Callable
 
 from halay._control.hub import Hub
-from halay._launch.blame import Exit, Failure, describe_status
+from halay._launch.blame import Exit, Failure
 from halay._launch.job import Route, list_hosts
 from halay._launch.link import Frame, Kind, pack, pack_fields
 
@@ -103,7 +103,9 @@ class Coordinator:
         end = end._replace(stopped=end.stopped or self.is_stopping or self._trouble is not None)
         self._exited.add(end.rank)
         self._report(pack_fields(Kind.EXITED, end.rank, **end._asdict()))
-        self._hub.rank_exited(end.rank, describe_status(end.status))
+        self._hub.rank_exited(end.rank, end.how)
+        if end.frozen_for:
+            self._to_all(pack(Kind.FROZEN, end.rank))
         if end.failed:
             self._fail()
 

@@ -82,6 +82,7 @@ _FLAGS = (
     Flag("--prefix-output-with-timestamp -prefix-timestamp", SWITCH),
     Flag("--verbose", SWITCH),
     Flag("--grace-seconds", NUMBER),
+    Flag("--heartbeat-timeout-seconds", NUMBER, "HALAY_HEARTBEAT_TIMEOUT_SECONDS"),
     Flag("--start-timeout", NUMBER, "HOROVOD_START_TIMEOUT"),
     Flag("--stall-check", SWITCH, "HOROVOD_STALL_CHECK_DISABLE", "stall_check.enabled", "--no-stall-check"),
     Flag("--stall-check-warning-time-seconds", NUMBER, "HOROVOD_STALL_CHECK_TIME_SECONDS",

@@ -13,7 +13,6 @@ from types import FrameType
 from halay._launch.blame import (
     Exit,
     Failure,
-    describe_status,
     find_failure,
     find_mpirun_dead_end,
     find_mpirun_failure,
@@ -140,7 +139,7 @@ class Launcher:
             self._tell(f"{who} is process {fields['pid']}{where}, with OMP_NUM_THREADS={fields['threads']}.")
         elif kind is Kind.EXITED:
             self._exits.append(Exit(**frame.fields()))
-            self._tell(f"{who} {describe_status(self._exits[-1].status)}.")
+            self._tell(f"{who} {self._exits[-1].how}.")
             if self._job.is_elastic and len(self._exits) > _REMEMBERED_EXITS:
                 self._stderr.pop(self._exits.pop(0).rank, None)
         elif kind is Kind.ABORTED:

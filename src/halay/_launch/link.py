@@ -42,6 +42,9 @@ class Kind(enum.IntEnum):
     HUB = enum.auto()  # A message between a rank in init() and the hub.
     FAILED = enum.auto()  # A rank or a host has failed, somewhere.
     SUSPECT = enum.auto()  # A failed rank had lost this one, which may be on its way out.
+    FROZEN = enum.auto()  # This rank is, so the calls that need it must fail.
+    ASK = enum.auto()  # What are the ranks doing? An agent asks about all, and is asked about its own.
+    ACCOUNTS = enum.auto()
     # To the agent of an elastic job, in whose frames a worker's number stands for the rank.
     SPAWN = enum.auto()
     DROP = enum.auto()

@@ -12,6 +12,7 @@ class Order(NamedTuple):
     environment: dict[str, str]
     placements: list[Placement]
     grace_seconds: float
+    job: tuple[str, str, int]  # Its id, and the launcher's host and process.
     secret: str | None = None  # An agent that is alone makes its own.
     # The descriptor that rank 0 gets as its standard input. With None, that comes over the link.
     input: int | None = 0

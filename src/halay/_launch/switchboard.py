@@ -19,6 +19,7 @@ from halay._launch.connection import Connection, HostError, Phase
 from halay._launch.coordinator import Coordinator
 from halay._launch.dialer import Dialer, DialError
 from halay._launch.heartbeat import BEAT_SECONDS, SILENCE_SECONDS, Metronome
+from halay._launch.inquiry import Inquiry
 from halay._launch.job import Route, Way, list_hosts, read_route
 from halay._launch.keyboard import pipe_from_input
 from halay._launch.link import CHUNK_BYTES, OUTPUT_KINDS, WINDOW_BYTES, Frame, FrameReader, Kind, pack, pack_fields
@@ -72,6 +73,8 @@ class Switchboard:
         self._signals, _ = watch_signals([*STOP_SIGNALS, *survivable_signals()])
         self._watch(self._signals, self._read_signals)
         self._watch(launcher.reading, self._read_launcher)
+        self._inquiry = Inquiry(order, route.elasticity is not None, self._to_host)
+        self._watch(self._inquiry.listener.fileno(), self._inquiry.take_callers)
 
     def run(self, early_orders: list[Frame]) -> None:
         for frame in early_orders:
@@ -196,6 +199,8 @@ class Switchboard:
         )
 
     def _receive(self, host: int, frame: Frame) -> None:
+        if self._inquiry.absorb(host, frame):
+            return
         connection = self._connections[host]
         if frame.kind in OUTPUT_KINDS:
             connection.unacknowledged += len(frame.body)
@@ -231,6 +236,7 @@ class Switchboard:
 
     def _beat(self) -> None:
         self._beats += 1
+        self._inquiry.conclude_if_due()
         for host, connection in list(self._open.items()):
             self._to_host(host, pack(Kind.BEAT))
             connection.silence += BEAT_SECONDS
@@ -268,3 +274,4 @@ class Switchboard:
         self._selector.unregister(connection.channel.reading)
         self._blocked.pop(connection.channel.writing, None)
         connection.hang_up()
+        self._inquiry.drop(host)

@@ -10,18 +10,24 @@ from halay import _native
 from halay._config import Launcher, Settings, usable_cores
 from halay._control.client import meet, report_loss
 from halay._control.door import Door
+from halay._control.patience import warning_while_hosts_connect
+from halay._diagnosis.presence import presence
 from halay._engine.engine import Engine
 from halay._engine.faults import describe_fault
 from halay._errors import HorovodInternalError
 from halay._plan.members import Members
 from halay._request import Kind, Payloads, Request, Signature
 from halay._runtime import hosts, membership
+from halay._runtime.attendance import Attendance, appear, appear_on_import
 from halay._runtime.meeting.arrival import arrive
+from halay._runtime.vigil import Vigil
 from halay._transport import rehearsal, shared_memory
 from halay._transport.between.transport import BetweenHosts
 from halay._transport.interface import Cause, Fault, OnWait, Transport
 
 GLOBAL_ID = 0
+
+appear_on_import()
 
 
 class Session:
@@ -35,8 +41,15 @@ class Session:
         self._job_fault: Callable[[], tuple[int, int] | None] = lambda: None
         # Whether a call has raised because a peer was lost.
         self.has_failed_a_call = False
-        with contextlib.ExitStack() as lasting, contextlib.ExitStack() as passing:
+        appear(settings)
+        if settings.worker is not None:
+            presence.seat(None)
+        with presence.meet("init()", among), contextlib.ExitStack() as lasting, contextlib.ExitStack() as passing:
             self._arrival = arrival = arrive(settings, among, comm, lasting, passing)
+            appear(settings, arrival)
+            self._attendance = Attendance(arrival, self.engines)
+            presence.seat(None if arrival.is_aside else arrival.placement.rank)
+            lasting.enter_context(presence.attending(self._attendance))
             self.placement = arrival.placement
             self.communicator = arrival.communicator
             self.uses_mpi = settings.uses_mpi and arrival.communicator is not None
@@ -44,6 +57,8 @@ class Session:
             everyone = tuple(range(self.placement.size))
             self._start_engine(GLOBAL_ID, everyone, functools.partial(self._connect_job, everyone))
             self.ranks[GLOBAL_ID] = everyone
+            if settings.launcher is not Launcher.HALAY and len(everyone) > 1:
+                self._keep_vigil(lasting)
             self._cleanup = lasting.pop_all()
 
     @property
@@ -78,10 +93,11 @@ class Session:
             rehearsal.refuse(call)
         set_id = next(number for number in itertools.count(GLOBAL_ID) if number not in self.ranks)
         groups = self._hosts.group(ranks) if self._hosts else []
-        if len(groups) > 1:
-            self._add_across_hosts(set_id, ranks, groups, call)
-        elif self.placement.rank in ranks:
-            self._start_engine(set_id, ranks, functools.partial(self._attach, ranks, call))
+        with presence.meet(call, [number for rank in ranks if (number := self._attendance.numbers[rank]) is not None]):
+            if len(groups) > 1:
+                self._add_across_hosts(set_id, ranks, groups, call)
+            elif self.placement.rank in ranks:
+                self._start_engine(set_id, ranks, functools.partial(self._attach, ranks, call))
         self.ranks[set_id] = ranks
         if self._arrival.settings.launcher is not Launcher.HALAY:
             self.agree(call, "added the set")  # Until now, the ranks that hold a rendezvous had to stay.
@@ -90,12 +106,24 @@ class Session:
     def remove(self, set_id: int, cause: Cause = Cause.SHUT_DOWN) -> None:
         del self.ranks[set_id]
         if engine := self.engines.pop(set_id, None):
+            self._attendance.note_removal(engine)
             engine.close(cause)
 
     def close(self, cause: Cause) -> None:
         with self._cleanup:
             for set_id in list(self.ranks):
                 self.remove(set_id, cause)
+
+    def _keep_vigil(self, lasting: contextlib.ExitStack) -> None:
+        members = self.engines[GLOBAL_ID].members
+        vigil = Vigil(self._arrival, members, self.fault, self._attendance.abort_for_frozen_rank)
+        lasting.callback(vigil.close)
+        try:
+            addresses = vigil.start(self._hosts, functools.partial(self.agree, "init()", "started its heartbeat"))
+        except BaseException:
+            self.remove(GLOBAL_ID, Cause.FAILED)
+            raise
+        self._attendance.numbers = [address and address.number for address in addresses]
 
     def _start_engine(self, set_id: int, ranks: tuple[int, ...], connect: Callable[[OnWait], Transport]) -> None:
         # The engine needs the members' hosts, which are known only once the transport is up.
@@ -120,9 +148,11 @@ class Session:
             settings.device_backends,
             address,
         )
+        self._attendance.note_engine(set_id, self.engines[set_id], transport.fault)
 
     def _abort_with_generation(self, transport: Transport, ranks: tuple[int, ...]) -> None:
         """The roster of an elastic job knows of losses that a transport would notice late, or never."""
+        self._attendance.note_transport(transport, ranks)
 
         def abort(lost: int | None) -> None:
             transport.abort(Cause.DIED, ranks.index(lost if lost in ranks else self.placement.rank))
@@ -179,7 +209,10 @@ class Session:
         transport = BetweenHosts(attach, host, members, me, on_wait)
         try:
             self._abort_with_generation(transport, ranks)
-            yield transport
+            with (
+                contextlib.nullcontext() if me else warning_while_hosts_connect(self._arrival.settings, call, ranks[0])
+            ):
+                yield transport
         except BaseException as error:
             transport.abort(Cause.FAILED)
             transport.close()

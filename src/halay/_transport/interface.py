@@ -24,6 +24,7 @@ class Cause(enum.IntEnum):
     FAILED = 5
     STALLED = 6
     UNREACHABLE = 7
+    FROZEN = 8
 
 
 class Transport(Protocol):

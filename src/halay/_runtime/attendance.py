@@ -1,0 +1,98 @@
+"""Joins a session to the diagnosis: where this rank answers, what it says, and whom it asks in a stall."""
+
+import contextlib
+import os
+from collections.abc import Callable, Mapping, Sequence
+
+from halay._config import Launcher, Settings, read_settings
+from halay._diagnosis.account import Call
+from halay._diagnosis.consult import consult
+from halay._diagnosis.presence import presence
+from halay._diagnosis.report import Diagnosis
+from halay._diagnosis.sockets import Address, job_name
+from halay._engine.engine import Engine
+from halay._errors import list_ranks
+from halay._runtime.meeting.arrival import Arrival, _job_key
+from halay._transport.interface import Cause, Transport
+
+_NAMED_CHARACTERS = 60
+
+
+def appear_on_import() -> None:
+    """So that a rank which is slow to call init() can say where it is."""
+    with contextlib.suppress(ValueError):  # init() reports bad settings.
+        settings = read_settings()
+        if key := _key_of(settings):
+            presence.appear(Address(job_name(key), _number_of(settings)), settings.placement.hostname)
+
+
+def appear(settings: Settings, arrival: Arrival | None = None) -> None:
+    """In init(). Some jobs have nothing in common that could name them until their ranks have arrived."""
+    key, number = _key_of(settings), _number_of(settings)
+    if not key and arrival and arrival.placement.size > 1:
+        key, number = arrival.settings.secret, arrival.placement.rank
+    for is_heir in (False, True) if key else ():
+        presence.appear(Address(job_name(key), number, is_heir), settings.placement.hostname)
+
+
+def _key_of(settings: Settings) -> str:
+    if settings.launcher is Launcher.HALAY:
+        return settings.rendezvous or ""
+    key = _job_key(settings)
+    # Two jobs of one rank may well have the same MASTER_PORT, as neither opens it.
+    return f"{key}/{os.getpid()}" if key and settings.placement.size == 1 else key
+
+
+def _number_of(settings: Settings) -> int:
+    return settings.placement.rank if settings.worker is None else settings.worker
+
+
+class Attendance:
+    """The `Subject` of this rank's presence."""
+
+    def __init__(self, arrival: Arrival, engines: Mapping[int, Engine]) -> None:
+        # By rank, the number under which each answers. None for one that does not.
+        self.numbers: Sequence[int | None] = arrival.known_as
+        self._arrival, self._engines = arrival, engines
+        self._transports: dict[tuple[int, ...], Transport] = {}  # By their ranks, from when they begin to connect.
+        self._waited = 0.0  # In sets that have been removed.
+
+    def note_transport(self, transport: Transport, ranks: tuple[int, ...]) -> None:
+        self._transports[ranks] = transport
+
+    def note_engine(self, set_id: int, engine: Engine, fault: Callable[[], object]) -> None:
+        members, me = engine.members.ranks, self._arrival.placement.rank
+
+        def ask(call: str, suspects: list[int], is_fatal: bool) -> Diagnosis:
+            ranks = {number: rank for rank in members if (number := self.numbers[rank]) is not None}
+            return consult(Call(call, _name_set(set_id, members)), me, ranks, suspects, bool if is_fatal else fault)
+
+        if not self._arrival.is_aside:
+            engine.stalls.consult = ask
+
+    def note_removal(self, engine: Engine) -> None:
+        self._transports.pop(engine.members.ranks, None)
+        self._waited += engine.stopwatch.seconds()
+
+    def open_calls(self) -> list[Call]:
+        engines = list(self._engines.items())
+        return [call for set_id, each in engines for call in each.open_calls(_name_set(set_id, each.members.ranks))]
+
+    def seconds_waited(self) -> float:
+        return self._waited + sum(engine.stopwatch.seconds() for engine in list(self._engines.values()))
+
+    def abort_for_frozen(self, number: int) -> None:
+        if number in self.numbers:
+            self.abort_for_frozen_rank(self.numbers.index(number))
+
+    def abort_for_frozen_rank(self, rank: int) -> None:
+        for ranks, transport in list(self._transports.items()):
+            if rank in ranks:
+                transport.abort(Cause.FROZEN, ranks.index(rank))
+
+
+def _name_set(set_id: int, ranks: Sequence[int]) -> str:
+    if not set_id:
+        return "the global process set"
+    members = list_ranks(list(ranks))
+    return f"process set {set_id} ({members if len(members) <= _NAMED_CHARACTERS else f'{len(ranks)} ranks'})"
