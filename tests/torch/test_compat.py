@@ -153,3 +153,24 @@ def test_runs_eagerly_hides_a_function_and_its_callees_from_the_compiler():
 
     result = torch.compile(lambda x: hidden(callee(x)), backend="eager")(torch.ones(1))
     assert (result.item(), seen) == (5, [True, False])
+
+
+def test_a_scaler_can_forget_an_unfinished_step():
+    weight = leaf(1.0)
+    optimizer, scaler = optim.SGD([weight], lr=1), torch.amp.GradScaler("cpu")
+    scaler.scale(weight.sum()).backward()
+    scaler.unscale_(optimizer)
+    with pytest.raises(RuntimeError, match="already been called"):
+        scaler.unscale_(optimizer)
+    _compat.forget_unscaling(scaler)
+    scaler.unscale_(optimizer)
+
+
+def test_a_state_dict_carries_the_versions_of_its_layers():
+    layer = nn.BatchNorm1d(1)
+    contents = layer.state_dict()
+    del contents["num_batches_tracked"]
+    with pytest.raises(RuntimeError, match="Missing key"):
+        layer.load_state_dict(contents)
+    _compat.layer_versions(contents).update({"": {"version": 1}})
+    layer.load_state_dict(contents)

@@ -1,5 +1,6 @@
 """The public names and parameters are those of Horovod 0.28.1."""
 
+import importlib
 import inspect
 import subprocess
 import sys
@@ -78,9 +79,10 @@ def test_both_import_names_give_the_same_objects():
         assert getattr(horovod.torch, name) is getattr(halay.torch, name)
 
 
-def test_elastic_says_that_it_is_missing():
-    with pytest.raises(NotImplementedError, match="not supported yet"):
-        horovod.torch.elastic.run  # noqa: B018
+@pytest.mark.parametrize("module", ["elastic", "elastic.state", "elastic.sampler"])
+def test_both_import_names_give_the_same_elastic_objects(module):
+    ours, theirs = (importlib.import_module(f"{package}.torch.{module}") for package in ("halay", "horovod"))
+    assert all(getattr(theirs, name) is getattr(ours, name) for name in ours.__all__)
 
 
 @pytest.mark.parametrize("package", ["halay", "horovod"])

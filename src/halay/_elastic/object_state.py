@@ -41,6 +41,8 @@ class ObjectState(State):
         super().__init__(bcast_object, get_rank)
         self._names: list[str] = []
         self._parts: dict[str, Part] = {}
+        # The script's objects that save, restore and sync an attribute by themselves. Only TorchState has any.
+        self._handlers: dict[str, Any] = {}
         self._first_shapes: dict[str, tuple[int, ...]] = {}
         self._commit = Commit({}, {}, {}, {})
         self._add(kwargs)
@@ -56,7 +58,7 @@ class ObjectState(State):
 
     def restore(self) -> None:
         commit = self._commit
-        values = self._copy(commit.values, commit.shared)
+        values = _copy(commit.values, commit.shared, self._thaw)
         for name, part in commit.parts.items():
             part.apply(commit.snapshots[name])
         self._parts = dict(commit.parts)
@@ -69,7 +71,7 @@ class ObjectState(State):
             commit = self._capture() if is_root else None
             packed = None if commit is None else packing.pack(commit.export())
         if self._bcast_object is None:
-            packed = packing.broadcast(packed)
+            packed = packing.broadcast(packed, 0, "state.sync()")
         else:
             packed = Packed(*self._bcast_object(packed and tuple(packed)))
         with Preparing(Kind.AGREEMENT, "state.sync()", global_process_set):
@@ -102,19 +104,21 @@ class ObjectState(State):
         self._first_shapes.update(shape for name, value in values.items() for shape in _shapes_in(name, value))
         old, shared = self._commit, self._shared()
         self._commit = Commit(
-            {**old.values, **self._copy(values, shared)},
+            {**old.values, **_copy(values, shared, self._freeze)},
             {**old.parts, **parts},
             {**old.snapshots, **{name: part.capture() for name, part in parts.items()}},
             {**old.shared, **shared},
         )
 
     def _capture(self) -> Commit:
+        self._find_parts()
         shared = self._shared()
-        values = self._copy({name: getattr(self, name) for name in self._names}, shared)
+        values = _copy({name: getattr(self, name) for name in self._names}, shared, self._freeze)
         return Commit(values, dict(self._parts), {name: part.capture() for name, part in self._parts.items()}, shared)
 
     def _misfit(self, exported: Mapping[str, Any], first_shapes: Shapes | None = None) -> str | None:
         """A value may grow in training, so only the shapes that two scripts began with tell that they differ."""
+        self._find_parts()
         values, snapshots = exported["values"], exported["parts"]
         if problem := key_misfit(dict.fromkeys([*self._names, *self._parts]), {**values, **snapshots}):
             return problem
@@ -135,7 +139,7 @@ class ObjectState(State):
             part.apply(exported["parts"][name])
         shared = self._shared()
         values = {name: packing.unpack(Packed(*packed), shared) for name, packed in exported["values"].items()}
-        self._assign(self._copy(values, shared))
+        self._assign(_copy(values, shared, self._thaw))
         self._commit = Commit(values, dict(self._parts), exported["parts"], shared)
 
     def _shared(self) -> dict[Hashable, object]:
@@ -143,15 +147,16 @@ class ObjectState(State):
         found.update(((name, key), item) for name, part in self._parts.items() for key, item in part.shared().items())
         return found
 
-    def _copy(self, values: Mapping[str, Any], shared: Shared) -> dict[str, Any]:
-        copies, kept = {}, {id(item): item for item in shared.values()} if values else {}
-        for name, value in values.items():
-            try:
-                # Each by itself, as they are packed: otherwise rank 0 alone would keep two names for one list.
-                copies[name] = value if type(value) in _IMMUTABLE else copy.deepcopy(value, dict(kept))
-            except Exception as error:
-                raise _unfit_for_a_state(name, "copied", error) from error
-        return copies
+    def _find_parts(self) -> None:
+        """A subclass whose parts follow its attributes brings `_parts` up to date here."""
+
+    def _freeze(self, value: Any, memo: dict[int, Any]) -> Any:
+        """Copy a value for a commit. `memo` is as in `copy.deepcopy`."""
+        return copy.deepcopy(value, memo)
+
+    def _thaw(self, value: Any, memo: dict[int, Any]) -> Any:
+        """Copy it back."""
+        return copy.deepcopy(value, memo)
 
     def _assign(self, values: Mapping[str, Any]) -> None:
         for name, value in values.items():
@@ -159,6 +164,18 @@ class ObjectState(State):
 
 
 _IMMUTABLE = (int, float, bool, str, type(None))
+
+
+def _copy(values: Mapping[str, Any], shared: Shared, copier: Callable[[Any, dict[int, Any]], Any]) -> dict[str, Any]:
+    """Each by itself, as they are packed: otherwise rank 0 alone would keep two names for one list."""
+    copies, kept = {}, {id(item): item for item in shared.values()}
+    for name, value in values.items():
+        try:
+            is_kept = type(value) in _IMMUTABLE or id(value) in kept
+            copies[name] = value if is_kept else copier(value, dict(kept))
+        except Exception as error:
+            raise _unfit_for_a_state(name, "copied", error) from error
+    return copies
 
 
 def _pack_value(name: str, value: object, shared: Shared) -> tuple[Any, ...]:

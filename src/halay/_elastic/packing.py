@@ -21,7 +21,6 @@ Block: TypeAlias = np.ndarray[Any, np.dtype[np.uint8]]
 Shared: TypeAlias = Mapping[Hashable, object]
 
 _PROTOCOL = 4
-_LABEL = "state.sync()"
 
 
 class Packed(NamedTuple):
@@ -54,17 +53,17 @@ def unpack(packed: Packed, shared: Shared | None = None) -> Any:
     return Unpickler(io.BytesIO(packed.outline)).load()
 
 
-def broadcast(packed: Packed | None) -> Packed:
-    """Rank 0 gives what the others get."""
+def broadcast(packed: Packed | None, root: int, name: str) -> Packed:
+    """The root gives what the others get."""
     layout = None if packed is None else (packed.outline, [block.size for block in packed.blocks])
-    outline, sizes = broadcast_object(layout, 0, _LABEL) or (b"", [])
-    with Preparing(Kind.BROADCAST, _LABEL, global_process_set) as engine:
+    outline, sizes = broadcast_object(layout, root, name) or (b"", [])
+    with Preparing(Kind.BROADCAST, name, global_process_set) as engine:
         blocks = [np.empty(size, np.uint8) for size in sizes] if packed is None else packed.blocks
     if blocks:
-        signature = Signature(Kind.BROADCAST, tuple(TensorSpec("uint8", 1, (size,)) for size in sizes), root=0)
+        signature = Signature(Kind.BROADCAST, tuple(TensorSpec("uint8", 1, (size,)) for size in sizes), root=root)
         addresses = list(map(_native.address_of, blocks))
         targets = [address if packed is None else None for address in addresses]
-        engine.run(Request(signature, _LABEL, addresses, targets, owner=blocks))
+        engine.run(Request(signature, name, addresses, targets, owner=blocks))
     return Packed(outline, blocks)
 
 

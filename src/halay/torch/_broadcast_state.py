@@ -58,7 +58,7 @@ def broadcast_optimizer_state(optimizer: Optimizer, root_rank: int, model: torch
         optimizer.state.clear()
         optimizer.state.update(state)
         for parameter in parameters:
-            _lay_out_like(parameter, state.get(parameter, {}))
+            lay_out_like(parameter, state.get(parameter, {}))
         for group, root_group in zip(groups, root_groups, strict=True):
             group.update({key: value for key, value in root_group.items() if key not in ("params", "param_names")})
     if not optimizer.state:
@@ -131,7 +131,7 @@ class _Outline(pickle.Unpickler):
         return self._tensors[-1]
 
 
-def _lay_out_like(parameter: Tensor, state: dict[str, Any]) -> None:
+def lay_out_like(parameter: Tensor, state: dict[str, Any]) -> None:
     """A fused step ignores strides, so state must lie in memory as this rank's parameter does."""
     if parameter.is_contiguous():
         return

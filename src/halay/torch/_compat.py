@@ -96,6 +96,17 @@ def reattach_scheduler(optimizer: torch.optim.Optimizer) -> None:
     vars(optimizer)["step"] = step
 
 
+def forget_unscaling(scaler: object) -> None:
+    """A GradScaler remembers unscale_() and step() until update(), and refuses to do either again."""
+    getattr(scaler, "_per_optimizer_states", {}).clear()
+
+
+def layer_versions(state_dict: Any) -> dict[str, Any]:
+    """What tells load_state_dict that a module's `state_dict` is not in some older layout. It may be changed."""
+    versions: dict[str, Any] = vars(state_dict).setdefault("_metadata", {}) if type(state_dict) is not dict else {}
+    return versions
+
+
 def runs_eagerly(function: _Function) -> _Function:
     """As torch.compiler.disable, but with no wrapper to pay for, and without importing the compiler."""
     vars(function)["_torchdynamo_disable"] = True

@@ -13,12 +13,13 @@ from torch.optim import Optimizer
 
 from halay._api.compression import Compressor, NoneCompressor
 from halay._api.gradient_options import Reduction, check_passes, check_reduction
+from halay._api.objects import allgather_object
 from halay._request import ReduceOp
 from halay._runtime.process_sets import ProcessSet, global_process_set
 from halay.torch._autograd import differentiable
 from halay.torch._compat import mark_as_hooked, reattach_scheduler, runs_eagerly
 from halay.torch._optimizer_arguments import check_names, name_all
-from halay.torch._reducer import Reducer, owner_of
+from halay.torch._reducer import Reducer, Unfinished, owner_of
 
 _Optimizer = TypeVar("_Optimizer", bound=Optimizer)
 
@@ -61,6 +62,37 @@ def DistributedOptimizer(
 def parameter_names(optimizer: Optimizer) -> dict[Tensor, str] | None:
     """What pairs the parameters across ranks. None for an optimizer that is not distributed."""
     return name_all(optimizer, optimizer._parameter_names) if isinstance(optimizer, _Distributed) else None
+
+
+def reducer_of(optimizer: Optimizer) -> Reducer | None:
+    return optimizer._reducer if isinstance(optimizer, _Distributed) else None
+
+
+def restart(optimizer: Optimizer, number: int | None, step: Unfinished | None) -> None:
+    """Stand in for the optimizer of this `number`, which may be another process's, at this point of a step."""
+    if not isinstance(optimizer, _Distributed):
+        return
+    reducer = optimizer._reducer
+    if number is not None and reducer.reduction.process_set is global_process_set:
+        reducer.number = number
+        _created[()] = max(_created[()], number)
+    optimizer._was_synchronized = False
+    optimizer._reclaim_parameters()
+    reducer.restart(step)
+
+
+def retire(optimizer: Optimizer) -> None:
+    """Let older optimizers have its parameters back, until it steps again."""
+    if isinstance(optimizer, _Distributed):
+        optimizer._reducer.adopt({})
+        optimizer._tracked = None
+
+
+def agree_on_numbers() -> None:
+    """An elastic function may make optimizers in each call, and a newcomer has missed the earlier calls."""
+    for theirs in allgather_object(dict(_created), "elastic.run"):
+        for ranks, count in theirs.items():
+            _created[ranks] = max(_created[ranks], count)
 
 
 def _distribute(
@@ -182,9 +214,7 @@ class _Distributed(Optimizer):
 
     @runs_eagerly
     def _reduce(self) -> None:
-        if self._reducer.has_lost_parameters and not all(map(owner_of, self._trainable().values())):
-            self._tracked = None  # The newer optimizer has let go of them again.
-        self._track_parameters()
+        self._reclaim_parameters()
         for reducer in self._reducers():
             reducer.ensure_reduced(self._reducer.number)
 
@@ -203,6 +233,11 @@ class _Distributed(Optimizer):
                     "one way: give both the same process set and the same op, which cannot be Product."
                 )
         return [self._reducer, *sorted(owners, key=lambda owner: owner.number)]
+
+    def _reclaim_parameters(self) -> None:
+        if self._reducer.has_lost_parameters and not all(map(owner_of, self._trainable().values())):
+            self._tracked = None  # The newer optimizer has let go of them again.
+        self._track_parameters()
 
     def _track_parameters(self) -> None:
         """Follow a script that changes `param_groups`."""

@@ -48,6 +48,10 @@ def overlap_for(reduction: Reduction, label: str) -> "Overlap | None":
     engine = session.engines.get(set_id)
     if engine is None or len(engine.members) == 1:
         return None
+    if engine not in _overlaps:
+        # A failed bucket's error holds its engine, which would keep the entry for ever.
+        for ended in [other for other in _overlaps if other not in session.engines.values()]:
+            del _overlaps[ended]
     known, key = _overlaps.setdefault(engine, {}), (label, reduction.op, reduction.predivide)
     if key not in known:
         known[key] = Overlap(label)

@@ -9,7 +9,9 @@ import operator
 import warnings
 import weakref
 from collections.abc import Mapping
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
@@ -19,6 +21,7 @@ from halay._api.gradient_options import Reduction
 from halay._errors import HorovodInternalError
 from halay._request import ReduceOp
 from halay._runtime import current
+from halay._runtime.session import Session
 from halay.torch._backward import listen
 from halay.torch._carry import Carry
 from halay.torch._compat import current_backward, hookable, keep_alive, runs_eagerly
@@ -50,13 +53,20 @@ def join(device: int = -1) -> int:
     return last
 
 
+class Unfinished(NamedTuple):
+    """A step that has had a backward(). With Sum, its gradients stand for those of `holders` ranks."""
+
+    gradients: Mapping[str, Tensor]
+    passes: int
+    holders: int
+
+
 class Reducer:
     def __init__(self, reduction: Reduction, passes_per_step: int, number: int) -> None:
         self.reduction = reduction
         self.passes_per_step = passes_per_step
         self.number = number
         self.has_lost_parameters = False
-        self._label = f"gradients of optimizer {number}"
         self._adopted: dict[str, Tensor] = {}
         self._name_by_id: dict[int, str] = {}
         # Those that have a shape, which a lazy module's parameters lack until its first call.
@@ -74,6 +84,18 @@ class Reducer:
         self._carry = Carry()
         # Set for a backward() whose gradients may leave early.
         self._overlap: Overlap | None = None
+        self._is_in_step = False
+        # The session in which the above came about, and its size.
+        self._session: weakref.ref[Session] | None = None
+        self._size = 1
+
+    @property
+    def _label(self) -> str:
+        return f"gradients of optimizer {self.number}"
+
+    @property
+    def has_local_passes(self) -> bool:
+        return self._is_in_step and self._passes > 0 and self._is_linear()
 
     def adopt(self, parameters: Mapping[str, Tensor]) -> None:
         """Take over these parameters, and let go of all others."""
@@ -91,6 +113,7 @@ class Reducer:
     def backward_ended(self) -> None:
         is_due = self._is_this_pass_due()
         self._passes += 1
+        self._is_in_step = True
         if is_due and current.session is not None and not current.is_forked:
             try:
                 self._reduce(yields=True)
@@ -98,6 +121,7 @@ class Reducer:
                 self._error = error  # Scripts expect it from step() or synchronize().
 
     def raise_delayed_error(self) -> None:
+        self._follow_session()
         error, self._error = self._error, None
         if error is not None:
             raise error
@@ -112,22 +136,66 @@ class Reducer:
     def stepped(self, optimizer_number: int) -> None:
         self._reduced = None
         self._stepped_by = optimizer_number
-        self._has_reduced_this_step = False
+        self._has_reduced_this_step = self._is_in_step = False
 
     def cleared(self) -> None:
         # The step is not over: if only this rank drops it, the next reduction must not pair with the others'.
         self._reduced = None
         self._passes = 0
+        self._is_in_step = False
         self._carry.forget()
 
     def realign(self) -> None:
         self._passes = 0
         self._has_reduced_this_step = False
 
+    def even_out(self) -> None:
+        """Give every rank an equal share of the passes so far, so that none is lost with its rank."""
+        passes, has_reduced = self._passes, self._has_reduced_this_step
+        self._reduce(yields=False)
+        self._carry.apply()
+        self._reduced = None
+        self._passes, self._has_reduced_this_step, self._is_in_step = passes, has_reduced, True
+
+    def unfinished(self) -> Unfinished | None:
+        if not self._is_in_step:
+            return None
+        gradients = {name: parameter.grad for name, parameter in self._adopted.items() if parameter.grad is not None}
+        return Unfinished(gradients, self._passes, self._size if self._reduced is None else 1)
+
+    def restart(self, step: Unfinished | None) -> None:
+        """Drop the present step and its gradients. Go on with `step` instead, in a job that may have another size."""
+        self._follow_session()
+        self._forget_step()
+        for name, parameter in self._adopted.items():
+            parameter.grad = None
+            if step is not None and (gradient := step.gradients.get(name)) is not None:
+                if not gradient.is_sparse:  # A fused step wants it laid out as the parameter is.
+                    gradient = torch.empty_like(parameter, dtype=gradient.dtype).copy_(gradient)
+                factor = step.holders / self._size if self.reduction.op == ReduceOp.Sum else 1
+                parameter.grad = gradient.to(parameter.device).mul_(factor)
+        if step is not None:
+            self._passes, self._is_in_step = step.passes, True
+
+    def _follow_session(self) -> None:
+        """After shutdown() and init() there may be new ranks, which know nothing of the step that was under way."""
+        session = current.session
+        if session is not None and (self._session is None or self._session() is not session):
+            if self._session is not None:
+                self._forget_step()
+            self._session, self._size = weakref.ref(session), session.placement.size
+
+    def _forget_step(self) -> None:
+        self.cleared()
+        self._has_reduced_this_step = False
+        self._stepped_by = self._error = self._overlap = None
+
+    def _is_linear(self) -> bool:
+        """A minimum or a product cannot be taken in instalments, so those wait for the step."""
+        return self.reduction.op in (ReduceOp.Average, ReduceOp.Sum)
+
     def _is_this_pass_due(self) -> bool:
-        # A minimum or a product cannot be taken in instalments, so those wait for the step.
-        is_linear = self.reduction.op in (ReduceOp.Average, ReduceOp.Sum)
-        return self._passes + 1 >= self.passes_per_step and is_linear and self._error is None
+        return self._passes + 1 >= self.passes_per_step and self._is_linear() and self._error is None
 
     def _hook(self, parameter: Tensor) -> None:
         hook = functools.partial(Reducer._on_gradient, weakref.ref(self))
@@ -164,6 +232,7 @@ class Reducer:
             return
         if self._last_backward != current_backward():
             self._last_backward = current_backward()
+            self._follow_session()
             self._reduced = None
             listen(self)
             overlap = overlap_for(self.reduction, self._label) if self._is_this_pass_due() else None
@@ -214,6 +283,6 @@ class Reducer:
         self._reduced = [parameter.grad for parameter in self._parameters]
         self._stepped_by = None
         self._has_reduced_this_step = True
-        if self.reduction.op in (ReduceOp.Average, ReduceOp.Sum):
+        if self._is_linear():
             divisor = len(process_set.ranks) if self.reduction.op == ReduceOp.Average else 1
             self._carry.expect(divisor / contributors, self._parameters)

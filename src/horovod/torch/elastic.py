@@ -1,1 +1,0 @@
-from halay.torch.elastic import __getattr__ as __getattr__

@@ -1,0 +1,1 @@
+from halay.torch.elastic.sampler import *  # noqa: F403

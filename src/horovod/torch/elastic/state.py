@@ -1,0 +1,1 @@
+from halay.torch.elastic.state import *  # noqa: F403
