@@ -133,6 +133,28 @@ def test_a_second_death_during_the_recovery_is_survived(tmp_path, victim_dies):
         assert finish(job, tmp_path)[1] == [4, 2]
 
 
+def test_a_frozen_worker_is_dropped_and_cannot_come_back(tmp_path):
+    with elastic_job(*THREE, "--heartbeat-timeout-seconds", 3, *TRAINER, tmp_path) as job:
+        await_steps(job, 3)
+        frozen = job.process_of(0)
+        frozen.suspend()
+        await_steps(job, 2)
+        wait_until(lambda: not living([frozen]))
+        assert finish(job, tmp_path) == ([1, 2], [3, 2])
+    assert re.search(r"worker 0 .* was frozen for 3 s", job.output)
+
+
+def test_the_job_says_where_a_worker_is_that_keeps_the_recovery_waiting(tmp_path):
+    step = "step=while step == 3 and worker == 1 and not (folder / 'go').exists(): time.sleep(0.01)"
+    with elastic_job(*THREE, "--stall-check-warning-time-seconds", 1, *TRAINER, tmp_path, step) as job:
+        job.event(event="step", step=2, worker=0)
+        job.signal(2)
+        job.wait_for(r"(?s)has waited \d+ s for worker 1 .* to notice that the job is regrouping.*trainer.py")
+        (tmp_path / "go").touch()
+        await_steps(job, 2)
+        assert finish(job, tmp_path) == ([0, 1], [3, 2])
+
+
 def test_a_worker_that_dies_before_init_is_left_out(tmp_path):
     die = '[ "$HALAY_WORKER" = 0 ] && exit 3; exec "$@"'
     with elastic_job(*THREE, "sh", "-c", die, "sh", *TRAINER, tmp_path) as job:

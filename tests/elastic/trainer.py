@@ -1,7 +1,7 @@
 """An elastic script for tests: `trainer.py FOLDER [NAME=CODE ...]`. It trains until FOLDER has a file `stop`.
 
-The code named `setup` runs before elastic.run, `step` before each step, `commit` in place of the commit, and `end` last.
-Every step adds a number from each rank to the weights, so a test can replay the job from its history.
+The code named `setup` runs before elastic.run, `step` before each step, `commit` in place of the commit, and `end`
+last. Every step adds a number from each rank to the weights, so a test can replay the job from its history.
 """
 
 import json

@@ -62,8 +62,8 @@ def test_a_rank_that_exits_without_a_result_is_named():
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"min_np": 1}, NotImplementedError, "min_np: elastic"),
-        ({"cooldown_range": (1, 2)}, NotImplementedError, "cooldown_range: elastic"),
+        ({"min_np": 2}, ValueError, "--min-np is 2"),
+        ({"min_np": 1, "cooldown_range": (2, 1)}, ValueError, "the least and the most"),
         ({"use_mpi": True, "use_gloo": True}, ValueError, "exclude each other"),
         ({"num_proc": 0}, ValueError, "num_proc takes a whole number"),
         ({"np": 3, "hosts": "localhost:2"}, ValueError, "only 2 slots"),

@@ -73,10 +73,6 @@ def test_bad_jobs_are_refused(line, message):
     "flag",
     [
         "--jsrun",
-        "--min-num-proc 1",
-        "--reset-limit 0",
-        "--host-discovery-script f",
-        "--blacklist-cooldown-range 1 2",
         "--timeline-filename f",
     ],
 )

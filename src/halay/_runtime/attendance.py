@@ -12,7 +12,7 @@ from halay._diagnosis.report import Diagnosis
 from halay._diagnosis.sockets import Address, job_name
 from halay._engine.engine import Engine
 from halay._errors import list_ranks
-from halay._runtime.meeting.arrival import Arrival, _job_key
+from halay._runtime.meeting.arrival import Arrival, job_key
 from halay._transport.interface import Cause, Transport
 
 _NAMED_CHARACTERS = 60
@@ -38,7 +38,7 @@ def appear(settings: Settings, arrival: Arrival | None = None) -> None:
 def _key_of(settings: Settings) -> str:
     if settings.launcher is Launcher.HALAY:
         return settings.rendezvous or ""
-    key = _job_key(settings)
+    key = job_key(settings)
     # Two jobs of one rank may well have the same MASTER_PORT, as neither opens it.
     return f"{key}/{os.getpid()}" if key and settings.placement.size == 1 else key
 

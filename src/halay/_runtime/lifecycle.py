@@ -97,7 +97,7 @@ def _join_generation(settings: Settings, member: Membership) -> None:
             unreachable = error.ranks if isinstance(error, UnreachableError) else []
             member.comeback = member.comeback._replace(trouble=str(error)[:1000], unreachable=unreachable)
     placement = current.require_session().placement
-    if member.is_aside and placement.local_size < placement.size and placement.local_rank == 0:
+    if member.is_aside and placement.local_size < placement.size:
         with contextlib.suppress(ImportError):  # It takes seconds, for which the others would wait later.
             importlib.import_module("halay._transport.between.gloo")
 

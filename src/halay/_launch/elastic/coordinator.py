@@ -39,11 +39,12 @@ class ElasticCoordinator:
         call: Callable[[Destination], int],
         to_host: Callable[[int, bytes], None],
         report: Callable[[bytes], None],
+        explain: Callable[[list[int], Callable[[str], None]], None],
     ) -> None:
         self.director = Director(terms, self, self._job_time)
         self._script = terms.script
         self._grace_seconds = grace_seconds
-        self._call, self._to_host, self._report = call, to_host, report
+        self._call, self._to_host, self._report, self._explain = call, to_host, report, explain
         self._destinations: dict[str, Destination] = {}
         self._sites: dict[int, _Site] = {}
         self._host_named: dict[str, int] = {}
@@ -153,6 +154,9 @@ class ElasticCoordinator:
 
     def say(self, text: str) -> None:
         self._report(pack_fields(Kind.NOTICE, text=text))
+
+    def say_where(self, text: str, workers: Sequence[Worker]) -> None:
+        self._explain([worker.number for worker in workers], lambda details: self.say(text + details))
 
     def end(self, failure: Failure | None) -> None:
         self._failure = failure

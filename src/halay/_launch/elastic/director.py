@@ -31,6 +31,9 @@ class Crew(Protocol):
 
     def say(self, text: str) -> None: ...
 
+    def say_where(self, text: str, workers: Sequence[Worker]) -> None:
+        """As `say`, with what these workers are doing. It may take a few seconds."""
+
     def end(self, failure: Failure | None) -> None: ...
 
 
@@ -187,7 +190,7 @@ class Director:
         elif min(waited, now - self._reminded_at) >= self._terms.warning_seconds:
             self._reminded_at = now
             goal = "notice that the job is regrouping" if self.roster.generation else "call init()"
-            self._crew.say(f"the job has waited {waited:.0f} s for {names} to {goal}. `halay status` shows more.")
+            self._crew.say_where(f"the job has waited {waited:.0f} s for {names} to {goal}.", absent)
 
     def _drop_host(self, host: str) -> None:
         failure = Failure(1, f"dropping {host}: it and other hosts of the job cannot reach each other.")

@@ -4,7 +4,7 @@ import signal
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from halay._launch.blame import Exit, Failure, describe_status, exit_code
+from halay._launch.blame import Exit, Failure, exit_code
 from halay._launch.elastic.workers import Worker
 
 # Recoveries in a row that bring no new commit: with the same workers as before, and with any.
@@ -31,7 +31,7 @@ class Loss(NamedTuple):
 
 
 def describe_exit(worker: Worker, end: Exit) -> Loss:
-    text = f"{worker} {describe_status(end.status)}"
+    text = f"{worker} {end.how}"
     if end.status == 0:
         text += " while the job still needed it"
     elif worker.error:

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from halay._launch.channel import Channel
 from halay._launch.connection import Phase
@@ -36,7 +36,11 @@ class ElasticSwitchboard(Switchboard):
         super().__init__(launcher, reader, order, route, call)
 
     def _make_coordinator(self) -> ElasticCoordinator:
-        return ElasticCoordinator(self._terms, self._order.grace_seconds, self._dial, self._to_host, self._report)
+        def explain(workers: list[int], then: Callable[[str], None]) -> None:
+            self._inquiry.explain(workers, then)
+
+        grace_seconds = self._order.grace_seconds
+        return ElasticCoordinator(self._terms, grace_seconds, self._dial, self._to_host, self._report, explain)
 
     def _supervise(self) -> None:
         terms, metronome = self._terms, Metronome()

@@ -54,12 +54,12 @@ def arrive(
     if comm is None:  # Which ranks a communicator holds is unknown here, and its meeting needs no name.
         _meetings[tuple(among)] += 1
     occasion = f"{list(among)}/{_meetings[tuple(among)]}"
-    job_key = _job_key(settings)
-    name = f"{job_key}/{occasion}"
+    key = job_key(settings)
+    name = f"{key}/{occasion}"
 
     seat = door = None
     is_one_host = given.local_size == given.size and settings.launcher is not Launcher.NONE
-    if len(members) == 1 or (is_one_host and comm is None and (is_ours or job_key)):
+    if len(members) == 1 or (is_one_host and comm is None and (is_ours or key)):
         rank = members.index(given.rank) if len(members) > 1 else 0
         placement = Placement(rank, len(members), rank, len(members), 0, 1, given.hostname)
     else:
@@ -117,7 +117,7 @@ def _take_seat(
     from halay._runtime.meeting import srun
 
     settings = dataclasses.replace(settings, secret=settings.secret or srun.read_secret(settings.secret_file))
-    return settings, srun.take_seat(settings, among, card, f"{_job_key(settings)}/{occasion}")
+    return settings, srun.take_seat(settings, among, card, f"{job_key(settings)}/{occasion}")
 
 
 def _host_rendezvous(
@@ -138,7 +138,7 @@ def _host_rendezvous(
     return settings
 
 
-def _job_key(settings: Settings) -> str:
+def job_key(settings: Settings) -> str:
     """What the ranks of this job have in common with no other job on this host. Empty if there is nothing."""
 
     def joined(*names: str) -> str:
