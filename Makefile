@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+# Most tests wait for other processes, so two run at a time. Each takes a run of neighbours, which share their ranks.
+PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 PACKAGE := pyproject.toml setup.py constraints.txt $(wildcard native/*.c native/*.h)
 
 .PHONY: demo test test-full bytecode lint clean
@@ -11,10 +13,10 @@ demo: $(VENV)/has-demo
 	$(BIN)/halay demo $(ARGS)
 
 test: bytecode
-	$(BIN)/python -m pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 test-full: bytecode
-	$(BIN)/python -m pytest -m '' $(ARGS)
+	$(PYTEST) -m '' $(ARGS)
 
 # The tests start thousands of processes. Under PYTHONDONTWRITEBYTECODE each would compile Halay anew.
 bytecode: $(VENV)/has-all
