@@ -138,6 +138,19 @@ def test_a_script_without_elastic_run_works_or_fails_as_in_any_job():
     assert missing.returncode == 127 and "no-such-program" in last_line(missing.stderr)
 
 
+def test_a_crash_at_the_start_is_not_retried_for_ever():
+    crash = 'sleep "0.$((HALAY_WORKER % 2 * 3))"; kill -KILL $$'
+    assert run("-np", "2", "--min-np", "1", *map(str, REFILL), "sh", "-c", crash).returncode == 128 + signal.SIGKILL
+
+
+def test_a_worker_s_child_cannot_take_its_place(tmp_path):
+    (tmp_path / "stop").touch()
+    setup = "setup=import subprocess; subprocess.run([sys.executable, '-c', 'import halay.numpy as h; h.init()'])"
+    with elastic_job("-np", 1, "--min-np", 1, *TRAINER, tmp_path, setup) as job:
+        assert finish(job, tmp_path) == ([0], [1])
+    assert "not in its children" in job.output
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [

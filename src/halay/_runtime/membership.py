@@ -15,6 +15,7 @@ from halay._control.client import Line
 from halay._control.messages import Message
 from halay._control.patience import TICK_SECONDS
 from halay._control.seating import Card, Seat
+from halay._errors import HorovodInternalError
 
 _membership: "Membership | None" = None
 
@@ -72,7 +73,7 @@ class Membership:
             "is_first_call": self._is_first_call,
         }
         self._is_first_call = False
-        self._line.send({"card": make_card(False)._asdict(), "report": report, "leaving": is_leaving})
+        self._send({"card": make_card(False)._asdict(), "report": report, "leaving": is_leaving})
         while True:
             answer = self._next_answer()
             if answer.get("save"):
@@ -80,7 +81,7 @@ class Membership:
             if "retire" in answer:
                 raise SystemExit(0)
             if "door" in answer:
-                self._line.send({"door": make_card(True)._asdict()})
+                self._send({"door": make_card(True)._asdict()})
             elif "aside" in answer:
                 self.is_aside = True
                 return Placement(**answer["aside"])
@@ -89,7 +90,7 @@ class Membership:
                 return Seat.from_json(answer["seat"])
             elif not is_leaving and comeback.wants_to_leave():
                 is_leaving = True
-                self._line.send({"leaving": True})
+                self._send({"leaving": True})
 
     def as_worker(self, settings: Settings) -> Settings:
         """The rendezvous knows this process by its number, and not by its rank."""
@@ -104,12 +105,25 @@ class Membership:
 
     def report_synced(self) -> None:
         self._has_synced = True
-        self._line.send({"synced": True})
+        self._send({"synced": True})
 
     def report_return(self, error: str, commit: int) -> None:
         """The elastic function has ended, with this error if any."""
         with contextlib.suppress(RuntimeError):  # The script's own outcome matters more.
-            self._line.send({"returned": {"text": error, "commit": commit} if error else None})
+            self._send({"returned": {"text": error, "commit": commit} if error else None})
+
+    def _send(self, message: Message) -> None:
+        try:
+            self._line.send(message)
+        except HorovodInternalError:
+            raise self._no_line() from None
+
+    def _no_line(self) -> RuntimeError:
+        """Not a HorovodInternalError, which would be retried."""
+        return RuntimeError(
+            f"Worker {self.worker} has no line to its launcher. That has ended, or another process has called init() "
+            "as this worker. Call it only in the process that the launcher started, not in its children."
+        )
 
     def _next_answer(self) -> Message:
         try:
@@ -132,8 +146,8 @@ class Membership:
                     self._changing = message["change"]
                 else:
                     self._answers.put(message)
-        except RuntimeError as error:
-            self._answers.put(RuntimeError(str(error)))  # Not a HorovodInternalError, which would be retried.
+        except HorovodInternalError:
+            self._answers.put(self._no_line())
 
     def _abort_if_over(self) -> None:
         with self._lock:

@@ -67,7 +67,8 @@ class Director:
             self.slots.release(worker.host, worker.slot)
             return
         is_member = worker.rank is not None or not self.roster.generation
-        is_false_start = end.status >= 0 and not worker.holds_state and not worker.is_dismissed
+        was_taken_away = bool(self.roster.generation) and end.status in (-signal.SIGKILL, -signal.SIGTERM)
+        is_false_start = not (worker.holds_state or worker.is_dismissed or was_taken_away)
         self.slots.block(worker.host, worker.slot, self._clock(), is_false_start=is_false_start)
         if worker.is_dismissed:
             return
