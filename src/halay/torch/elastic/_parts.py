@@ -51,7 +51,11 @@ class ModelPart(TorchPart):
     kind = "a model"
 
     def apply(self, snapshot: Any) -> None:
-        contents = collections.OrderedDict(thaw(snapshot["contents"]))
+        # Weights are copied into the live ones, so a device need not hold them twice. Extra state is taken as it is.
+        contents = collections.OrderedDict(
+            (name, thaw(value, stays_on_host=not name.endswith("_extra_state")))
+            for name, value in snapshot["contents"].items()
+        )
         layer_versions(contents).update(thaw(snapshot["versions"]))
         self.live.load_state_dict(contents)
 

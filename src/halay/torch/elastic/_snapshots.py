@@ -32,7 +32,7 @@ def freeze(value: Any, memo: Memo | None = None) -> Any:
     return value.detach().to("cpu", copy=True)
 
 
-def thaw(value: Any, memo: Memo | None = None) -> Any:
+def thaw(value: Any, memo: Memo | None = None, stays_on_host: bool = False) -> Any:
     """A tensor goes to this rank's current device of its type, or stays on the CPU if there is none."""
     memo = {} if memo is None else memo
     if not _is_frozen_tensor(value):
@@ -41,7 +41,9 @@ def thaw(value: Any, memo: Memo | None = None) -> Any:
         _, shape, indices, values = value
         return torch.sparse_coo_tensor(thaw(indices), thaw(values), shape, check_invariants=False)
     _, shape, dtype, device, block = value
-    is_there = device != "cpu" and hasattr(torch, device) and getattr(torch, device).is_available()
+    is_there = (
+        not stays_on_host and device != "cpu" and hasattr(torch, device) and getattr(torch, device).is_available()
+    )
     return _view(block, getattr(torch, dtype), shape).to(device if is_there else "cpu", copy=True)
 
 
