@@ -70,6 +70,11 @@ class Host:
         """A channel of this member only, for the core's scaling and strided copies."""
         return _native.Channel(os.memfd_create("halay", os.MFD_CLOEXEC), 0, 1, False, lambda waited: None)
 
+    def close(self) -> None:
+        self.channel.close()
+        if "alone" in vars(self):
+            self.alone.close()
+
     def late_members(self) -> list[int]:
         """Those of this host. One that is idle is late for the next call."""
         return [self.members[index] for index in self.channel.late_members(self.phase is Phase.IDLE)]

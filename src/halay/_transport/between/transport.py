@@ -143,7 +143,7 @@ class BetweenHosts:
             while self._alarms:
                 self._alarms.pop().close(lambda: self._is_known_everywhere)
         finally:
-            self._host.channel.close()
+            self._host.close()
             self._cleanup.close()
 
     def _connect(self, connect: Connect) -> Network:
