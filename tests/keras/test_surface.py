@@ -34,7 +34,16 @@ CALLBACKS = {
     "LearningRateWarmupCallback": "initial_lr warmup_epochs momentum_correction steps_per_epoch verbose",
     "MetricAverageCallback": "device",
 }
+ELASTIC = {
+    "CommitStateCallback": "state batches_per_commit",
+    "KerasState": "model optimizer kwargs",
+    "UpdateBatchStateCallback": "state",
+    "UpdateEpochStateCallback": "state",
+    "run": "func",
+}
 PARAMETERS = {
+    "keras.elastic": ELASTIC,
+    "tensorflow.keras.elastic": ELASTIC,
     "keras": KERAS,
     "keras.callbacks": CALLBACKS,
     "tensorflow.keras": KERAS
@@ -45,15 +54,13 @@ PARAMETERS = {
 
 
 def check_binding(path):
-    for name in (path, f"{path}.callbacks"):
+    for name in (path, f"{path}.callbacks", f"{path}.elastic"):
         ours, theirs = (importlib.import_module(f"{package}.{name}") for package in ("halay", "horovod"))
         for member, parameters in PARAMETERS[name].items():
             assert list(inspect.signature(getattr(ours, member)).parameters) == parameters.split()
             assert getattr(theirs, member) is getattr(ours, member)
     names = {name for name in vars(importlib.import_module(f"halay.{path}")) if name[0] != "_"}
     assert names == {*KERAS, *basics.__all__, "Compression", "callbacks", "elastic"}
-    with pytest.raises(NotImplementedError, match="not supported yet"):
-        importlib.import_module(f"horovod.{path}.elastic").KerasState  # noqa: B018
 
 
 @on(*ALL)

@@ -169,9 +169,18 @@ def test_the_surface_is_horovods():
     assert {name for name in vars(hvd) if name[0] != "_"} - {"keras"} <= {*PARAMETERS, *OTHERS, *ADDED}
 
 
+def test_the_elastic_surface_is_horovods():
+    for name, parameters in {
+        "ObjectState": ["bcast_object", "get_rank", "kwargs"],
+        "TensorFlowKerasState": ["model", "optimizer", "backend", "kwargs"],
+        "TensorFlowState": ["variables", "session", "kwargs"],
+        "run": ["func"],
+    }.items():
+        member = getattr(importlib.import_module("horovod.tensorflow.elastic"), name)
+        assert member is getattr(hvd.elastic, name) and list(inspect.signature(member).parameters) == parameters
+
+
 def test_what_is_missing_says_so():
-    with pytest.raises(NotImplementedError, match="not supported yet"):
-        _ = hvd.elastic.TensorFlowState
     with pytest.raises(ImportError, match="MXNet is retired"):
         importlib.import_module("horovod.mxnet")
     code = "import sys; sys.modules['tensorflow'] = None; import horovod.tensorflow"

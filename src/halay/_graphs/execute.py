@@ -50,9 +50,12 @@ def raise_interruption() -> None:
 
 
 def _status_of(work: Callable[[], object]) -> Status:
+    session = current.session
     try:
         work()
     except BaseException as error:
+        if session and isinstance(error, HorovodInternalError) and not isinstance(error, MismatchError):
+            session.has_failed_a_call = True  # The error's type ends here, and `elastic.run` must still know it.
         if not isinstance(error, Exception):
             _interruptions[:] = [error]
         code = next(code for kinds, code in _CODES if isinstance(error, kinds))
@@ -69,8 +72,11 @@ def carry_out(instruction: Instruction, frame: Frame) -> None:
 
 
 def _prepare(instruction: Instruction, frame: Frame) -> Call[Any]:
-    action, name, _, op, prescale, postscale, root, names, _ = instruction
+    action, name, _, op, prescale, postscale, root, names, _, place = instruction
     process_set = instruction.process_set()
+    if place:
+        with calls.Preparing(Kind(action), name, process_set) as engine:
+            _check_place(place, engine.me, len(engine.members))
     if action is Action.ALLREDUCE:
         # Not `calls.allreduce`: a step's gradients come this way, and here they cost nothing each.
         with calls.Preparing(Kind.ALLREDUCE, name, process_set) as engine:
@@ -99,6 +105,14 @@ def _prepare(instruction: Instruction, frame: Frame) -> Call[Any]:
     return _named(calls.alltoall(adapter, inputs[0], splits, name, process_set, note), names).then(
         lambda result: frame.write_counts(1, (size,), result[1])
     )
+
+
+def _check_place(place: tuple[int, ...], me: int, size: int) -> None:
+    if place != (me, size):
+        raise ValueError(
+            f"This function was compiled for rank {place[0]} of {place[1]}, but now runs on rank {me} of {size}. "
+            "Compile it again after the job's ranks have changed."
+        )
 
 
 def _named(call: Call[Any], names: tuple[str, ...]) -> Call[Any]:

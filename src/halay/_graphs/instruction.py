@@ -45,6 +45,8 @@ class Instruction(NamedTuple):
     names: tuple[str, ...] = ()
     # The positions of the inputs that stay on their device. A ticket takes the place of each.
     lent: tuple[int, ...] = ()
+    # This rank's position in the set and the set's size, if the code around the collective has them as constants.
+    place: tuple[int, ...] = ()
 
     def encode(self) -> bytes:
         return json.dumps(self).encode()

@@ -1,6 +1,7 @@
 """Every use of the private API of Keras 3 and tf_keras. tests/keras/test_compat.py pins each."""
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 # Where tf_keras's `optimizers.legacy` compute gradients. Scripts written for Horovod call it on the others too.
@@ -30,6 +31,79 @@ def is_built(optimizer: Any) -> bool:
     if hasattr(optimizer, "get_slot_names"):
         return bool(optimizer.weights)
     return bool(getattr(optimizer, "built", False) or getattr(optimizer, "_built", False))
+
+
+def positions_built_for(optimizer: Any, variables: Sequence[Any]) -> list[int | None]:
+    """For each variable for which the optimizer has state, its position in `variables`, if it is there."""
+    if hasattr(optimizer, "get_slot_names"):
+        keys = list(getattr(optimizer, "_slots", ())) if hasattr(optimizer, "_create_all_weights") else []
+        known = [variable._shared_name if variable._in_graph_mode else variable._unique_id for variable in variables]
+    else:
+        keys = list(getattr(optimizer, "_trainable_variables_indices", None) or getattr(optimizer, "_index_dict", ()))
+        known = list(map(optimizer._var_key, variables))
+    positions = {key: position for position, key in enumerate(known)}
+    return [positions.get(key) for key in keys]
+
+
+def build(optimizer: Any, variables: Sequence[Any]) -> None:
+    """Any Keras's optimizer. With no variables, one of `optimizers.legacy` makes just its step counter."""
+    if hasattr(optimizer, "_create_all_weights"):
+        optimizer._create_all_weights(list(variables))
+    elif variables:
+        optimizer.build(list(variables))
+
+
+def tf_keras_loss_scale(optimizer: Any) -> list[Any]:
+    """The variables of a dynamic LossScaleOptimizer itself, which its `variables()` leaves out."""
+    if not (hasattr(optimizer, "inner_optimizer") and optimizer.dynamic):
+        return []
+    return [optimizer._loss_scale.current_loss_scale, optimizer._loss_scale.counter]
+
+
+def drop_jax_state(model: Any) -> None:
+    """Forget the values that fit() holds outside the variables, so that nothing writes them back."""
+    model._jax_state, model._jax_state_synced = None, True
+
+
+def is_fitting(model: Any) -> bool:
+    return bool(_fit_locals(model))
+
+
+def skip_batches(model: Any, count: int, is_jax: bool) -> bool:
+    """From `on_epoch_begin`: have fit() draw and drop the epoch's first batches, unseen by callbacks.
+
+    False if no fit() is running that can. No callback is given the data, so it is found among fit()'s locals.
+    """
+    found = _fit_locals(model)
+    if "data_handler" in found and "iterator" in found:
+        found["data_handler"]._initial_step = count
+        for _ in range(count):
+            next(found["iterator"], None)
+        return True
+    epochs = found.get("epoch_iterator")
+    if epochs is None or not hasattr(epochs, "_enumerate_iterator"):
+        return False
+
+    def the_rest() -> Iterator[Any]:
+        del epochs._enumerate_iterator  # Later epochs are whole.
+        for first, last, batches in epochs._enumerate_iterator():
+            if last >= count:
+                yield first, last, batches
+                continue
+            for _ in range(1 if is_jax else last + 1 - first):  # JAX stacks the batches of one execution.
+                next(batches, None)
+
+    epochs._enumerate_iterator = the_rest
+    return True
+
+
+def _fit_locals(model: Any) -> dict[str, Any]:
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        is_fit = frame.f_code.co_name == "fit" and frame.f_globals["__name__"].startswith(("keras.", "tf_keras."))
+        if is_fit and frame.f_locals.get("self") is model:
+            return dict(frame.f_locals)
+    return {}
 
 
 def layers_of(model: Any) -> list[Any]:

@@ -4,8 +4,11 @@ import abc
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+import numpy as np
+
 from halay._api.gradient_options import Reduction
 from halay._api.objects import allgather_object
+from halay._elastic import loop
 from halay._keras import optimizer
 from halay._keras.distribution import Options
 
@@ -76,6 +79,36 @@ class Backend(abc.ABC):
     def when_built(self, model: Any, action: Callable[[], None]) -> None:
         """Called just before fit()'s first step. Run `action` before that step, once the variables exist."""
         action()
+
+    def read_all(self, variables: Sequence[Any]) -> list[Any]:
+        """Copies, as NumPy arrays."""
+        return [np.array(self.read(variable)) for variable in variables]
+
+    def write_all(self, variables: Sequence[Any], arrays: Sequence[Any]) -> None:
+        for variable, array in zip(variables, arrays, strict=True):
+            self.write(variable, np.array(array))  # A framework may take over the array's memory.
+
+    def run_elastic(self, func: Callable[..., Any]) -> Callable[..., Any]:
+        return loop.run(func)
+
+    def settle(self, models: Sequence[Any]) -> None:
+        """Make the variables hold the results of all steps so far, or raise the error of one."""
+        return
+
+    def abandon(self, models: Sequence[Any]) -> None:
+        """Drop the steps in flight and their errors, because every variable is about to be overwritten."""
+        return
+
+    def interrupt(self, models: Sequence[Any]) -> None:
+        """An exception is about to end fit(), and training will go on afterwards."""
+        return
+
+    def forget_traces(self, models: Sequence[Any]) -> None:
+        """The rank or the size has changed, which a model's own code may have put into its compiled steps."""
+        for model in models:
+            for name in ("train_function", "test_function", "predict_function"):
+                if getattr(model, name, None) is not None:
+                    setattr(model, name, None)
 
 
 class DenseReducer:

@@ -10,7 +10,9 @@ from halay._api.basics import rank, size
 from halay._keras import _compat
 from halay._keras.backend import Backend
 from halay._keras.distribution import innermost, state_of
+from halay._keras.elastic_callbacks import number_epoch
 from halay._keras.variables import shared_variables
+from halay._runtime import membership
 
 Logs = dict[str, Any] | None
 
@@ -31,6 +33,7 @@ class BroadcastGlobalVariables(_Callback):
         self.broadcast_done = False
         self._local: list[Any] = []
         self._sent: int | None = None
+        self._generation = 0
         if local_variables is not None:
             is_one = hasattr(local_variables, "shape") or not isinstance(local_variables, Iterable)
             for variable in [local_variables] if is_one else local_variables:
@@ -43,6 +46,9 @@ class BroadcastGlobalVariables(_Callback):
         self._local.append(var)
 
     def on_train_begin(self, logs: Logs = None) -> None:
+        member = membership.of_this_process()
+        if member is not None and member.generation != self._generation:  # A newcomer's callback has yet to run.
+            self._generation, self.broadcast_done, self._sent = member.generation, False, None
         optimizer = innermost(self.model.optimizer)
         state = state_of(optimizer)
         if state is not None and state.is_newer_than_step and hasattr(self.model, "make_train_function"):
@@ -129,6 +135,7 @@ class LearningRateSchedule(_Callback):
         self.steps_per_epoch = steps_per_epoch
         self.current_epoch = 0
         self._steps = 1
+        self._is_first_batch = True
 
     def on_train_begin(self, logs: Logs = None) -> None:
         name = type(self).__name__
@@ -140,12 +147,16 @@ class LearningRateSchedule(_Callback):
         if not steps and not self.staircase:
             raise ValueError(f"The length of an epoch is unknown. Pass steps_per_epoch to {name} or to fit().")
         self._steps = steps or 1
+        if membership.of_this_process() is not None:  # Each worker has scaled it by the size that it began with.
+            self.initial_lr = self._backend.gather(self.initial_lr)[0]
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
-        self.current_epoch = epoch
+        self.current_epoch = number_epoch(self.params, epoch)
+        self._is_first_batch = True
 
     def on_batch_begin(self, batch: int, logs: Logs = None) -> None:
-        if self._is_active() and (batch == 0 or not self.staircase):
+        is_first, self._is_first_batch = self._is_first_batch, False  # A resumed epoch has no batch 0.
+        if self._is_active() and (is_first or not self.staircase):
             epoch = self.current_epoch if self.staircase else self.current_epoch + batch / self._steps
             self._set_rate(self.initial_lr * self.multiplier(epoch))
 
@@ -191,10 +202,11 @@ class LearningRateWarmup(LearningRateSchedule):
         self.verbose = verbose
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
-        if epoch < self.warmup_epochs <= epoch + 1:
+        number = self.current_epoch
+        if number < self.warmup_epochs <= number + 1:
             self._set_rate(self.initial_lr)  # With steps_per_execution, no callback sees the last batch begin.
             if self.verbose and rank() == 0:
-                print(f"\nEpoch {epoch + 1}: the warm-up has reached the learning rate {self.initial_lr:g}.")
+                print(f"\nEpoch {number + 1}: the warm-up has reached the learning rate {self.initial_lr:g}.")
         super().on_epoch_end(epoch, logs)
 
 

@@ -2,7 +2,7 @@
 
 import types
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from halay._api.compression import NoneCompressor
 from halay._api.gradient_options import Reduction
@@ -22,6 +22,14 @@ class Options:
         return self.backend.reducer(reduction, False)
 
 
+class Sums(NamedTuple):
+    """What an optimizer of tf_keras has accumulated. Those of Keras 3 have variables of their own for it."""
+
+    passes: Any
+    totals: list[Any]
+    variables: list[Any]
+
+
 class Distribution:
     """The state that one optimizer gains."""
 
@@ -29,6 +37,7 @@ class Distribution:
         self.options = options
         self.reducer = options.backend.reducer(options.reduction, options.scales_local)
         self.local_variables: list[Any] = []
+        self.sums: dict[tuple[int, ...], Sums] = {}
         # A model may still hold a step that was traced before this optimizer was distributed.
         self.is_newer_than_step = True
 

@@ -3,6 +3,7 @@
 from halay.jax import _compat  # noqa: F401  # isort: skip (it checks for JAX)
 
 from halay._api.basics import *  # noqa: F403
+from halay.jax import elastic as elastic
 from halay.jax._collectives import allgather as allgather
 from halay.jax._collectives import allreduce as allreduce
 from halay.jax._collectives import alltoall as alltoall

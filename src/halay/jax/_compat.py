@@ -14,6 +14,7 @@ except ModuleNotFoundError as error:
 import numpy as np
 from jax._src import callback, core, dispatch, effects, ffi
 from jax._src.interpreters import mlir
+from jax._src.lax import lax
 
 
 def declare_ordered(effect_type: type[Any]) -> None:
@@ -67,6 +68,11 @@ def emit_buffer_callback(ctx: Any, effect: Any, function: Callable[..., None], o
 
 def _pass_on(ctx: Any, effect: Any, token: Any) -> None:
     ctx.set_tokens_out(ctx.tokens_in.update_tokens(mlir.TokenSet({effect: token})))
+
+
+def weakly_typed(array: Any) -> Any:
+    """The same values, which adapt to the dtype of the other operand as a Python number does."""
+    return lax._convert_element_type(array, array.dtype, weak_type=True)
 
 
 def wait_for(effect: Any) -> None:

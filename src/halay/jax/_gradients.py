@@ -5,6 +5,7 @@ from typing import Any, TypeVar, cast
 import jax
 
 from halay._api.gradient_options import Reduction
+from halay._graphs.resizing import may_be_needed
 from halay.jax._collectives import allreduce
 
 _Tree = TypeVar("_Tree")
@@ -12,7 +13,7 @@ _Tree = TypeVar("_Tree")
 
 def reduce_gradients(grads: _Tree, reduction: Reduction) -> _Tree:
     """Takes a list or any other pytree. None stays None, and must be so on every rank."""
-    if not reduction.is_needed():
+    if not may_be_needed(reduction):
         return grads
     sent = jax.tree.map(lambda grad: None if _is_void(grad) else grad, grads)
     reduced = allreduce(sent, None, None, reduction.compression, reduction.op, *reduction.scales, reduction.process_set)

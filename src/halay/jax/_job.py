@@ -11,6 +11,7 @@ import jax
 
 from halay._api import basics, objects
 from halay._errors import HorovodInternalError, notice
+from halay._graphs.resizing import place
 from halay._runtime import current
 from halay._runtime.process_sets import ProcessSet, global_process_set
 from halay.jax._order import name_or_default, synchronize
@@ -18,6 +19,7 @@ from halay.jax._order import name_or_default, synchronize
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 _FAILURES = (HorovodInternalError, jax.errors.JaxRuntimeError)
+_traced_for: list[tuple[int, int]] = []
 
 
 def _in_order(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
@@ -29,7 +31,28 @@ def _in_order(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _
     return call
 
 
-init = _in_order(basics.init)
+@functools.wraps(basics.init)
+def init(*args: Any, **kwargs: Any) -> None:
+    synchronize()
+    basics.init(*args, **kwargs)
+    if not _traced_for:
+        _traced_for.append(place())
+    forget_stale_traces()
+
+
+def forget_stale_traces() -> None:
+    """A jitted function has the rank and the size as constants, so it must be traced again when they change."""
+    if _traced_for != [place()]:
+        jax.clear_caches()
+        _traced_for[:] = [place()]
+
+
+def drain() -> None:
+    """After a failure: let the computations in flight end, so that none reaches the next job, and drop their error."""
+    with contextlib.suppress(*_FAILURES):
+        synchronize()
+
+
 barrier = _in_order(basics.barrier)
 join = _in_order(basics.join)
 add_process_set = _in_order(basics.add_process_set)
@@ -68,8 +91,7 @@ def _finish() -> None:
 def _abandon() -> None:
     """Leaving the job ends the waits, and no computation may call into Python once that has begun to exit."""
     basics.shutdown()
-    with contextlib.suppress(*_FAILURES):
-        synchronize()
+    drain()
 
 
 # Registered after the exit handlers of JAX and of the runtime, so it runs before them.

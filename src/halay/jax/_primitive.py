@@ -35,6 +35,10 @@ class Plan(NamedTuple):
     def with_instruction(self, action: Action, **changes: Any) -> "Plan":
         return Plan(self.instruction._replace(action=action, **changes), self.me, self.size)
 
+    def pinned(self) -> "Plan":
+        """For a collective amid code that uses `me` or `size`, so that it raises once those are out of date."""
+        return self._replace(instruction=self.instruction._replace(place=(self.me, self.size)))
+
     def rows_received(self, index: int, rows: int) -> Sequence[int]:
         if self.counts is not None:
             return self.counts[index]

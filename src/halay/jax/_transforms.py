@@ -58,7 +58,7 @@ def _own_shares(plan: Plan, arrays: list[Any], tangents: list[Any]) -> list[Any]
         return _STACKED[plan.instruction.op](stack * plan.instruction.prescale, axis=0)
 
     # A sum and no allgather, whose gradient's scale would spoil a second derivative.
-    summing = plan.with_instruction(Action.ALLREDUCE, op=ReduceOp.Sum, prescale=1.0, postscale=1.0)
+    summing = plan.with_instruction(Action.ALLREDUCE, op=ReduceOp.Sum, prescale=1.0, postscale=1.0).pinned()
     stacks = bind(summing, [in_own_row(x) for x in arrays])
     return [jax.jvp(reduce, (stack,), (in_own_row(t),))[1] for stack, t in zip(stacks, tangents, strict=True)]
 
@@ -67,7 +67,7 @@ def _transpose(cotangents: Sequence[Any], *arrays: Any, plan: Plan, splits: tupl
     instruction = plan.instruction
     grads = [ad.instantiate_zeros(cotangent) for cotangent in cotangents[: len(arrays)]]
     shapes = [x.aval.shape if ad.is_undefined_primal(x) else x.shape for x in arrays]
-    averaging = plan.with_instruction(Action.ALLREDUCE, op=ReduceOp.Average, root=0)
+    averaging = plan.with_instruction(Action.ALLREDUCE, op=ReduceOp.Average, root=0).pinned()
     if instruction.action is Action.ALLREDUCE:
         found = bind(plan, grads)
     elif instruction.action is Action.BROADCAST:
@@ -90,7 +90,7 @@ def _gather_shares(plan: Plan, grads: list[Any], shapes: list[tuple[int, ...]]) 
     instruction = plan.instruction
     factor = instruction.prescale * instruction.postscale * (1 if instruction.op == ReduceOp.Average else plan.size)
     padded = [_pad(grad * factor, -(-shape[0] // plan.size)) for grad, shape in zip(grads, shapes, strict=True)]
-    gathering = plan.with_instruction(Action.ALLGATHER, op=ReduceOp.Sum, prescale=1.0, postscale=1.0)
+    gathering = plan.with_instruction(Action.ALLGATHER, op=ReduceOp.Sum, prescale=1.0, postscale=1.0).pinned()
     found = []
     for whole, (rows, *_) in zip(bind(gathering, padded)[:-1], shapes, strict=True):
         short, longer = divmod(rows, plan.size)

@@ -17,7 +17,7 @@ from halay._graphs.instruction import Action, Instruction, instruct
 from halay._request import Kind, ReduceOp
 from halay._runtime.process_sets import ProcessSet, global_process_set
 from halay.tensorflow._compat import runs_unasked
-from halay.tensorflow._ops import apply
+from halay.tensorflow._ops import apply, size_when_run
 
 
 def allreduce(
@@ -225,7 +225,7 @@ def allreduce_all(
         gathered = grouped_allgather(parts, name and f"rows of {name}", process_set=process_set)
         for index, values, indices in zip(sparse, gathered[::2], gathered[1::2], strict=True):
             if op == ReduceOp.Average:
-                values = values / tf.cast(process_set.size(), values.dtype)
+                values = values / tf.cast(size_when_run(process_set), values.dtype)
             results[index] = tf.IndexedSlices(values, indices, results[index].dense_shape)
     return results
 

@@ -6,9 +6,11 @@ from typing import Any
 import tensorflow as tf
 
 from halay._api.gradient_options import Reduction
+from halay._graphs.resizing import may_be_needed
 from halay._request import ReduceOp
 from halay.tensorflow._collectives import allreduce_all
 from halay.tensorflow._compat import is_compiling
+from halay.tensorflow._ops import size_when_run
 
 
 class GradientReducer:
@@ -31,7 +33,7 @@ class GradientReducer:
     def reduce(self, grads: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
         """None stays None, and must be so on every rank."""
         reduction, results = self._reduction, list(grads)
-        if not reduction.is_needed():
+        if not may_be_needed(reduction):
             return results
         shared = [index for index, variable in enumerate(variables) if not self.is_local(variable)]
         # By position, because Keras numbers its names by what else a rank has built.
@@ -51,9 +53,10 @@ class GradientReducer:
         )
         for index, grad in zip(names, reduced, strict=True):
             results[index] = grad
-        if self._scales_local:
+        if self._scales_local and len(shared) < len(grads):
+            size = size_when_run(reduction.process_set)
             for index in set(range(len(grads))) - set(shared):
-                results[index] = divide(grads[index], len(reduction.process_set.ranks))
+                results[index] = divide(grads[index], size)
         return results
 
 
@@ -62,7 +65,11 @@ def identity(variable: Any) -> int:
     return id(getattr(variable, "handle", variable))
 
 
-def divide(grad: Any, divisor: int) -> Any:
+def divide(grad: Any, divisor: Any) -> Any:
+    if grad is None:
+        return None
+    if tf.is_tensor(divisor):
+        divisor = tf.cast(divisor, grad.dtype)
     if isinstance(grad, tf.IndexedSlices):
         return tf.IndexedSlices(grad.values / divisor, grad.indices, grad.dense_shape)
-    return None if grad is None else grad / divisor
+    return grad / divisor

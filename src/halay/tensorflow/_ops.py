@@ -16,10 +16,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from halay._api import basics
 from halay._graphs.execute import raise_interruption
 from halay._graphs.instruction import Action, Instruction, decode
 from halay._request import ReduceOp
-from halay._runtime.process_sets import engine_of
+from halay._runtime.process_sets import ProcessSet, global_process_set
 from halay.tensorflow import _compat, _device
 from halay.tensorflow._kernel import ASYNCHRONOUS_OP, BLOCKING_OP, GENERATED
 from halay.tensorflow._xla import compile_collective, order_handle
@@ -46,6 +47,20 @@ def apply(instruction: Instruction, inputs: Sequence[Any], order: Any = None) ->
     if lent := _device.choose_lent(inputs):
         return _apply_on_device(instruction._replace(lent=lent), inputs)
     return _apply_eagerly(instruction, inputs) if is_eager else _apply_in_graph(instruction, inputs)
+
+
+def size_when_run(process_set: ProcessSet, order: Any = None) -> Any:
+    """A number, or a tensor in a graph that may run after the job's size has changed."""
+    if process_set is global_process_set and not tf.executing_eagerly():
+        return apply(Instruction(Action.SIZE), [], order)[0]
+    return len(process_set.ranks)
+
+
+def _position_when_run(process_set: ProcessSet, order: Any) -> Any:
+    rank = basics.rank() if tf.executing_eagerly() else apply(Instruction(Action.RANK), [], order)[0]
+    if process_set is global_process_set:
+        return rank
+    return tf.reduce_sum(tf.cast(tf.constant(process_set.ranks) < rank, tf.int32))
 
 
 def _apply_eagerly(instruction: Instruction, inputs: list[Any]) -> list[Any]:
@@ -156,7 +171,7 @@ def _backward(
         return [None] * len(inputs)
     upstream = [tf.zeros_like(outputs[i]) if grads[i] is None else tf.convert_to_tensor(grads[i]) for i in chosen]
     upstream = [tf.cast(grad, outputs[i].dtype) for i, grad in zip(chosen, upstream, strict=True)]
-    engine = engine_of(instruction.process_set())
+    process_set = instruction.process_set()
     action, name, ranks, op, prescale, postscale, root, *_ = instruction
     if name is not None:
         # A made-up name is not passed on, as the gradient of one op may be taken twice in a graph.
@@ -169,8 +184,9 @@ def _backward(
     if action is Action.ALLREDUCE:
         found = collective(action, upstream, *((op, prescale) if is_linear else (ReduceOp.Sum, 1.0)), postscale)
     elif action is Action.REDUCESCATTER:
-        factor = postscale * (prescale if is_linear else 1) * (1 if op == ReduceOp.Average else len(engine.members))
-        found = collective(Action.ALLGATHER, [grad * factor for grad in upstream])[:-1]
+        factor = postscale * (prescale if is_linear else 1)
+        size = 1 if op == ReduceOp.Average else size_when_run(process_set, order)
+        found = collective(Action.ALLGATHER, [grad * (factor * tf.cast(size, grad.dtype)) for grad in upstream])[:-1]
     elif action is Action.ALLTOALL:
         (back, _), x = (
             collective(action, [upstream[0], outputs[1] if order is None else tf.zeros(0, tf.int32)]),
@@ -180,12 +196,12 @@ def _backward(
     else:
         found = collective(Action.ALLREDUCE, upstream, ReduceOp.Average)
         if action is Action.ALLGATHER:
-            found = [
-                _own_rows(mean, inputs[i], outputs[-1][i], engine.me) for i, mean in zip(chosen, found, strict=True)
-            ]
-        elif engine.members.ranks[engine.me] != root:
-            # Not zeros_like: the allreduce must stay in the graph, and in that of a second derivative.
-            found = [tf.where(False, mean, tf.zeros_like(mean)) for mean in found]
+            me = _position_when_run(process_set, order)
+            found = [_own_rows(mean, inputs[i], outputs[-1][i], me) for i, mean in zip(chosen, found, strict=True)]
+        else:
+            # Not zeros_like alone: the allreduce must stay in the graph, and in that of a second derivative.
+            is_root = tf.equal(_position_when_run(global_process_set, order), root)
+            found = [tf.where(is_root, mean, tf.zeros_like(mean)) for mean in found]
 
     if not is_linear:
         # Repeats the reduction on all ranks' inputs, so that ties and zeros are treated as TensorFlow treats them.
@@ -193,15 +209,17 @@ def _backward(
         with tf.GradientTape() as tape:
             tape.watch(stacks)
             reduced = [_STACKED[ReduceOp(op)](stack * prescale, axis=0) for stack in stacks]
-        found = [grad[engine.me] for grad in tape.gradient(reduced, stacks, found)]
+        me = _position_when_run(process_set, order)
+        found = [tf.gather(grad, me) for grad in tape.gradient(reduced, stacks, found)]
     by_index = {index: tf.ensure_shape(grad, inputs[index].shape) for index, grad in zip(chosen, found, strict=True)}
     return [by_index.get(index) for index in range(len(inputs))]
 
 
-def _own_rows(gathered: Any, own: Any, rows: Any, me: int) -> Any:
+def _own_rows(gathered: Any, own: Any, rows: Any, me: Any) -> Any:
     """The size is taken from `own`, because XLA must know it when it compiles."""
     shape = tf.shape(own)
-    return tf.slice(gathered, tf.concat([[tf.reduce_sum(rows[:me])], tf.zeros_like(shape[1:])], 0), shape)
+    start = tf.reduce_sum(rows * tf.cast(tf.range(tf.size(rows)) < me, rows.dtype))
+    return tf.slice(gathered, tf.concat([[start], tf.zeros_like(shape[1:])], 0), shape)
 
 
 def _gradient_of_op(op: Any, *grads: Any) -> list[Any]:

@@ -13,6 +13,8 @@ from halay.tensorflow._gradients import GradientReducer, divide
 from halay.tensorflow._provenance import Provenance
 
 v1 = tf.compat.v1
+# The graph collections in which an elastic state finds the counters of passes, and the gradients added up so far.
+PASSES, SUMS = "halay_passes", "halay_sums"
 
 
 def DistributedOptimizer(
@@ -135,17 +137,18 @@ class _DistributedOptimizer(tf.compat.v1.train.Optimizer):
     def _accumulate(self, grads: list[Any], variables: list[Any]) -> tuple[Any, list[Any]]:
         """Whether this pass completes a step, and the sums over the step's passes so far."""
 
-        def local_variable(shape: Any, dtype: Any) -> Any:
+        def local_variable(shape: Any, dtype: Any, *collections: str) -> Any:
             # Local ones are neither saved nor broadcast.
             with tf.init_scope():
-                keys = [v1.GraphKeys.LOCAL_VARIABLES]
+                keys = [v1.GraphKeys.LOCAL_VARIABLES, *collections]
                 return v1.Variable(tf.zeros(shape, dtype), False, keys, name="accumulated", use_resource=True)
 
-        passes = local_variable([], tf.int64).assign_add(1)
+        passes = local_variable([], tf.int64, PASSES).assign_add(1)
         is_due = tf.equal(passes % self._passes, 0)
         totals = []
         for grad, variable in zip(grads, variables, strict=True):
-            held = local_variable(variable.shape, variable.dtype.base_dtype)
+            shared = () if self._reducer.is_local(variable) else (SUMS,)
+            held = local_variable(variable.shape, variable.dtype.base_dtype, *shared)
             total = held + tf.convert_to_tensor(grad)
             with tf.control_dependencies(
                 [held.assign(tf.where(is_due, tf.zeros_like(total), total), read_value=False)]

@@ -1,1 +1,1 @@
-from halay.keras.elastic import __getattr__ as __getattr__
+from halay.keras.elastic import *  # noqa: F403

@@ -1,1 +1,1 @@
-from halay.tensorflow.elastic import __getattr__ as __getattr__
+from halay.tensorflow.elastic import *  # noqa: F403

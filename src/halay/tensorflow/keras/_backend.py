@@ -4,10 +4,12 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 import halay.tensorflow
 from halay._api.gradient_options import Reduction
+from halay._graphs.resizing import may_be_needed
 from halay._keras.backend import Backend
 from halay._keras.distribution import Options
 from halay._keras.variables import is_built
@@ -20,7 +22,7 @@ __all__ = ["IS_TF_KERAS", "backend", "keras"]
 
 class _Reducer(GradientReducer):
     def reduce(self, grads: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
-        if is_compiling() and self._reduction.is_needed() and tf.config.get_visible_devices("GPU"):
+        if is_compiling() and may_be_needed(self._reduction) and tf.config.get_visible_devices("GPU"):
             raise NotImplementedError(
                 "Gradients cannot be reduced under XLA on a GPU, where Keras 3 turns XLA on by itself. "
                 "Pass jit_compile=False to compile()."
@@ -41,6 +43,9 @@ class _TensorFlow(Backend):
     def broadcast_variables(self, variables: Sequence[Any], root_rank: int) -> None:
         if variables:
             self.result(self.collectives.broadcast_variables(variables, root_rank))
+
+    def run_elastic(self, func: Callable[..., Any]) -> Callable[..., Any]:
+        return halay.tensorflow.elastic.run(func)
 
     def when_built(self, model: Any, action: Callable[[], None]) -> None:
         """On TensorFlow the first step makes the variables. Tracing it makes them without taking the step."""
@@ -79,6 +84,17 @@ class _TfKeras(_TensorFlow):
 
     def write(self, variable: Any, value: Any) -> None:
         self.keras.backend.set_value(variable, value)
+
+    def read_all(self, variables: Sequence[Any]) -> list[Any]:
+        return list(map(np.array, self.keras.backend.batch_get_value(variables)))
+
+    def write_all(self, variables: Sequence[Any], arrays: Sequence[Any]) -> None:
+        self.keras.backend.batch_set_value(list(zip(variables, map(np.array, arrays), strict=True)))
+
+    def forget_traces(self, models: Sequence[Any]) -> None:
+        # In a session's graph a second step would have other names than a newcomer's first.
+        if tf.compat.v1.executing_eagerly_outside_functions():
+            super().forget_traces(models)
 
     def scale(self, variables: Sequence[Any], factor: float) -> None:
         if tf.executing_eagerly():

@@ -2,7 +2,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from halay._api.basics import Sum, size
+from halay._api.basics import Sum
+from halay._graphs.resizing import may_have_peers
 from halay._keras._compat import MomentsHook
 from halay.tensorflow._collectives import allreduce
 from halay.tensorflow.keras._backend import IS_TF_KERAS, keras
@@ -24,7 +25,7 @@ class SyncBatchNormalization(MomentsHook, keras.layers.BatchNormalization):
 
         def totals(*terms: Any) -> Any:
             sums = tf.stack([tf.reduce_sum(term, axes, keepdims=True) for term in terms])
-            return tf.unstack(allreduce(sums, op=Sum) if size() > 1 else sums, len(terms))
+            return tf.unstack(allreduce(sums, op=Sum) if may_have_peers() else sums, len(terms))
 
         # Two rounds, because the mean of the squares loses a small variance beside a large mean.
         count, total = totals(weights, inputs)

@@ -5,12 +5,12 @@ Gradients are reduced where the optimizer first sees them: as it computes them, 
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import tensorflow as tf
 
 from halay._keras import _compat
-from halay._keras.distribution import Distributed, Distribution, Options, add_hooks, innermost, state_of
+from halay._keras.distribution import Distributed, Distribution, Options, Sums, add_hooks, innermost, state_of
 from halay._request import ReduceOp
 from halay.tensorflow._gradients import GradientReducer, divide, identity
 from halay.tensorflow._provenance import Provenance
@@ -23,17 +23,10 @@ def hook(optimizer: Any, options: Options) -> None:
     add_hooks(optimizer, _Hooks, options, **_hooked_methods(type(optimizer)))
 
 
-class _Sums(NamedTuple):
-    passes: Any
-    totals: list[Any]
-    variables: list[Any]
-
-
 class _State(Distribution):
     def __init__(self, options: Options) -> None:
         super().__init__(options)
         self.is_inside = False
-        self.sums: dict[tuple[int, ...], _Sums] = {}
         self._provenance = Provenance(cast(GradientReducer, self.reducer), options.passes)
 
     def after_computing(self, optimizer: Any, grads: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
@@ -66,15 +59,18 @@ class _State(Distribution):
         results = dict(zip(present, chosen, strict=True))
         return [results.get(index) for index in range(len(grads))], is_due
 
-    def _accumulate(self, grads: Sequence[Any], variables: Sequence[Any]) -> tuple[Any, list[Any]]:
-        """Whether this pass completes a step, and the sums so far of the gradients that are not None."""
+    def sums_for(self, variables: Sequence[Any]) -> Sums:
         key = tuple(map(identity, variables))
         if key not in self.sums:
             with tf.init_scope():
                 make = self.options.backend.keras.backend.zeros  # Keras's session initialises these.
                 held = [make(variable.shape, getattr(variable, "true_dtype", variable.dtype)) for variable in variables]
-                self.sums[key] = _Sums(make((), "int64"), held, list(variables))
-        sums = self.sums[key]
+                self.sums[key] = Sums(make((), "int64"), held, list(variables))
+        return self.sums[key]
+
+    def _accumulate(self, grads: Sequence[Any], variables: Sequence[Any]) -> tuple[Any, list[Any]]:
+        """Whether this pass completes a step, and the sums so far of the gradients that are not None."""
+        sums = self.sums_for(variables)
         is_due = tf.equal(sums.passes.assign_add(1) % self.options.passes, 0)
         totals = []
         for grad, held in zip(grads, sums.totals, strict=True):

@@ -1,1 +1,1 @@
-from halay.tensorflow.keras.elastic import __getattr__ as __getattr__
+from halay.tensorflow.keras.elastic import *  # noqa: F403
