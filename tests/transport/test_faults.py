@@ -209,7 +209,7 @@ def test_a_leader_that_cannot_speak_is_named_by_hosts_that_are_not_its_neighbour
     """
     limits = ["--stall-check-warning-time-seconds", "4"]
     with jobs.started(*HOSTS, *limits, *script(code), launcher=launcher(cluster)) as job:
-        warnings = jobs.read_until(job.stderr.fileno(), b"same names.\n", 2)
+        warnings = jobs.read_until(job.stderr.fileno(), b"same names.\n")
     assert warnings.count(b"has waited") == warnings.count(b" s for rank 2 (node2.test).")
 
 

@@ -10,6 +10,7 @@ _MISSING_GROUPS = 6
 _WAITING_GROUPS = 2
 _NAMED_HOSTS = 3
 _NAMED_CALLS = 3
+_LIST_CHARACTERS = 60
 _BY_STATE = {
     State.BUSY: "slow: in a long call that holds the GIL",
     State.STARVED: "slow: ready to run, but the host gives it no core",
@@ -96,7 +97,11 @@ def _in_full(call: Call) -> str:
 
 
 def _list(numbers: list[int], noun: str) -> str:
-    return noun + list_ranks(numbers).removeprefix("rank")
+    """Scattered numbers don't form ranges, and there may be thousands."""
+    listed = list_ranks(numbers).removeprefix("rank")
+    if len(listed) > _LIST_CHARACTERS:
+        listed = f"{listed[:_LIST_CHARACTERS].rpartition(',')[0]}, ... ({len(numbers)} in all)"
+    return noun + listed
 
 
 def _grouped(accounts: Mapping[int, Account], words: Mapping[int, str], limit: int, noun: str = "rank") -> list[str]:

@@ -49,10 +49,12 @@ def survey(job: str, numbers: Iterable[int], host: str) -> dict[int, Account]:
     return accounts
 
 
-def announce_freeze(job: str, numbers: Iterable[int], frozen: int) -> None:
-    """Have these ranks fail their calls that need the frozen one."""
-    for _, peer in filter(None, (_call(job, number, {"frozen": frozen}) for number in numbers)):
-        peer.socket.close()
+def announce_freeze(job: str, numbers: Iterable[int], frozen: int, *, waits: bool = False) -> None:
+    """Have these ranks fail their calls that need the frozen one. Each hangs up when it has."""
+    with contextlib.ExitStack() as connections, contextlib.suppress(OSError):  # Out of descriptors.
+        called = filter(None, (_call(job, number, {"frozen": frozen}) for number in numbers))
+        told = {address: connections.enter_context(peer.socket) for address, peer in called}
+        _collect(told, _ANSWER_SECONDS * waits)
 
 
 def _from_dump(silent: Account, answer: bytes) -> Account:

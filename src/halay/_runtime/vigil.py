@@ -21,6 +21,7 @@ from halay._control.seating import tree_neighbours
 from halay._diagnosis.presence import presence
 from halay._diagnosis.pulse import Pulse, find_pulse, tick_seconds
 from halay._diagnosis.sockets import Address, Peer
+from halay._diagnosis.survey import announce_freeze
 from halay._errors import HorovodInternalError, notice
 from halay._plan.members import Members
 from halay._request import Payloads
@@ -41,6 +42,7 @@ class Vigil:
         self._arrival, self._members, self._rank = arrival, members, arrival.placement.rank
         self._job_fault, self._abort_for_frozen = job_fault, abort_for_frozen
         self._pulses: dict[int, Pulse] = {}
+        self._here: dict[int, Address] = {}  # The other ranks of this host.
         self._is_over = threading.Event()
         self._thread = threading.Thread(target=self._watch, name=THREAD_NAME, daemon=True)
 
@@ -54,8 +56,9 @@ class Vigil:
             if hosts and door:
                 self._link_leaders(hosts, door, ports)
         addresses = [place and Address(*place) for place in places]
-        for rank in here[1:] if is_leader else here[:1]:
-            if addresses[rank] and (pulse := find_pulse(addresses[rank])):
+        self._here = {rank: addresses[rank] for rank in here if addresses[rank] and rank != self._rank}
+        for rank in self._here.keys() & set(here[1:] if is_leader else here[:1]):
+            if pulse := find_pulse(self._here[rank]):
                 self._pulses[rank] = pulse
         if self._arrival.settings.heartbeat_seconds < math.inf:
             self._thread.start()
@@ -114,16 +117,21 @@ class Vigil:
     def _convict(self, rank: int, limit: float) -> None:
         if (self._job_fault() or (None,))[0] != Cause.FROZEN:
             notice(f"{self._members.describe([rank])} was frozen for {limit:g} s. {FREEZE_ADVICE}")
-        self._abort_for_frozen(rank)
-        if self._pulses[rank].pid:
-            atexit.register(_kill_if_still_frozen, self._pulses.pop(rank), os.getpid())
+        # Any abort may make this process exit, so the order matters.
+        if (pulse := self._pulses.pop(rank)).pid:
+            atexit.register(_kill_if_still_frozen, pulse, os.getpid(), time.monotonic() + 2 * tick_seconds(limit))
         else:
-            self._pulses.pop(rank).close()
+            pulse.close()
+        if frozen := self._here.get(rank):
+            others = [address.number for address in self._here.values() if address != frozen]
+            announce_freeze(frozen.job, others, frozen.number, waits=True)
+        self._abort_for_frozen(rank)
 
 
-def _kill_if_still_frozen(pulse: Pulse, observer: int) -> None:
+def _kill_if_still_frozen(pulse: Pulse, observer: int, not_before: float) -> None:
     """srun would wait for it for ever. Any sooner, and the launcher would end its peers before they have said why."""
     if os.getpid() == observer:
+        time.sleep(max(0.0, not_before - time.monotonic()))
         pulse.tick()
         if pulse.silent_ticks and not pulse.has_ended:
             with contextlib.suppress(OSError):
