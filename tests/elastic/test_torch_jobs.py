@@ -64,7 +64,7 @@ def test_a_newcomer_outlives_rank_0_and_the_lost_job_resumes_at_another_size(tmp
         hosts.set("localhost:3")
         job.signal(job.event(size=3, rank=0)["worker"])
         job.next_event(size=2)
-        before = max(folder.glob("*.ckpt"))
+        before = max(job.wait_until(lambda: list(folder.glob("*.ckpt")), "a checkpoint"))
         job.wait_until(lambda: max(folder.glob("*.ckpt")) > before, "a newer checkpoint")
         processes = psutil.Process(job.process.pid).children(recursive=True)
         job.process.kill()
