@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from halay._errors import HostsUpdatedInterrupt, MismatchError
-from tests.keras.flavours import ALL, KERAS_3, ON_TENSORFLOW, flavour, hvd, keras, on
+from tests.keras.flavours import ALL, KERAS_3, ON_TENSORFLOW, flavour, hvd, keras, on, tf
 from tests.keras.training import ROWS, array, assert_same, data, fit_alone, flat, loss_scaled, network, own, sgd, state
 
 
@@ -238,8 +238,6 @@ def test_a_step_that_was_traced_alone_is_traced_again():
 @pytest.mark.slow
 @on(*ON_TENSORFLOW)
 def test_sync_batch_normalization_that_was_traced_alone():
-    import tensorflow as tf
-
     import horovod.tensorflow
 
     rank, layer = hvd.rank(), horovod.tensorflow.SyncBatchNormalization(epsilon=1e-9)
@@ -250,3 +248,16 @@ def test_sync_batch_normalization_that_was_traced_alone():
     hvd.shutdown()
     hvd.init()
     np.testing.assert_allclose(normalise(tf.fill((1, 1), float(rank))), [[2 * rank - 1]], atol=1e-3)
+
+
+@on("tf_keras")
+def test_a_state_in_a_sessions_graph():
+    for kind in (keras.optimizers.Adam, keras.optimizers.legacy.Adam):
+        with tf.Graph().as_default(), tf.compat.v1.Session():
+            model = network(hvd.rank())
+            kept = hvd.elastic.KerasState(model, kind(0.25 + hvd.rank()))
+            kept.sync()
+            model.set_weights(network(5).get_weights())
+            kept.restore()
+            assert_all_equal(model.get_weights(), network(0).get_weights())
+            assert keras.backend.get_value(kept.optimizer.learning_rate) == 0.25

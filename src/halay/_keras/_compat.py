@@ -60,6 +60,14 @@ def tf_keras_loss_scale(optimizer: Any) -> list[Any]:
     return [optimizer._loss_scale.current_loss_scale, optimizer._loss_scale.counter]
 
 
+def tf_keras_initialize_later(variables: Sequence[Any]) -> None:
+    """Have tf_keras's session initialise these before its next run, unless they have values."""
+    from tf_keras.src import backend
+
+    for variable in variables:
+        backend.track_variable(variable)
+
+
 def drop_jax_state(model: Any) -> None:
     """Forget the values that fit() holds outside the variables, so that nothing writes them back."""
     model._jax_state, model._jax_state_synced = None, True

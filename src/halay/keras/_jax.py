@@ -38,8 +38,9 @@ class _Jax(Backend):
         drain()
         for model in _trainers(models):
             _compat.drop_jax_state(model)
-            # A failed step has taken these with it, and they are in no commit.
-            for variable in model.metrics_variables:
+            # A failed step spoils these. Metrics are in no commit, and restoring an optimizer may read its rate.
+            optimizer = getattr(model, "optimizer", None)
+            for variable in (*model.metrics_variables, *(optimizer.variables if optimizer else ())):
                 if not _is_readable(variable):
                     variable.assign(keras.ops.zeros(variable.shape, variable.dtype))
 

@@ -141,7 +141,9 @@ class _DistributedOptimizer(tf.compat.v1.train.Optimizer):
             # Local ones are neither saved nor broadcast.
             with tf.init_scope():
                 keys = [v1.GraphKeys.LOCAL_VARIABLES, *collections]
-                return v1.Variable(tf.zeros(shape, dtype), False, keys, name="accumulated", use_resource=True)
+                zeros = tf.zeros(shape, dtype)
+                # By keyword: v1.Variable drops collections that are given by position.
+                return v1.Variable(zeros, trainable=False, collections=keys, name="accumulated", use_resource=True)
 
         passes = local_variable([], tf.int64, PASSES).assign_add(1)
         is_due = tf.equal(passes % self._passes, 0)

@@ -10,6 +10,7 @@ import tensorflow as tf
 import halay.tensorflow
 from halay._api.gradient_options import Reduction
 from halay._graphs.resizing import may_be_needed
+from halay._keras._compat import tf_keras_initialize_later
 from halay._keras.backend import Backend
 from halay._keras.distribution import Options
 from halay._keras.variables import is_built
@@ -86,6 +87,7 @@ class _TfKeras(_TensorFlow):
         self.keras.backend.set_value(variable, value)
 
     def read_all(self, variables: Sequence[Any]) -> list[Any]:
+        tf_keras_initialize_later(variables)  # Only the legacy optimizers see to that themselves.
         return list(map(np.array, self.keras.backend.batch_get_value(variables)))
 
     def write_all(self, variables: Sequence[Any], arrays: Sequence[Any]) -> None:
