@@ -17,9 +17,9 @@ from halay._version import VERSION
 
 TRAINING_PARTS = ("training", "tape", "fit")  # PyTorch, then TensorFlow's two styles
 ONE_HOST_PARTS = ("allreduce", *TRAINING_PARTS)
-PARTS = (*ONE_HOST_PARTS, "hosts")
+PARTS = (*ONE_HOST_PARTS, "hosts", "recovery")
 TCP = "TCP"
-PEERS = ("gloo", *mpi.FAMILIES, "mirrored")
+PEERS = ("gloo", *mpi.FAMILIES, "mirrored", "torchrun")
 _INSTALL_EXTRA = 'In Halay\'s source folder, run: pip install ".[bench]"'
 _TENSORFLOW_ENVIRONMENT = {
     "KERAS_BACKEND": "tensorflow",
@@ -92,6 +92,14 @@ def line_up_on_hosts(hosts: Sequence[Prefix], ranks_per_host: int, peers: Collec
     if "gloo" in peers:
         present.append(Contestant("Gloo", Role.PEER, "gloo", parts, torch, gloo, {"GLOO_SOCKET_IFNAME": INTERFACE}))
     return [*present, Contestant(TCP, Role.REFERENCE, "tcp", ("allreduce",), "", tcp)]
+
+
+def line_up_for_recovery(peers: Collection[str]) -> tuple[dict[str, str], list[Absence]]:
+    """Each contestant's version by its name. These have a job for each turn, and so no launcher of their own."""
+    if not (torch := _installed_version("torch")):
+        lacking = ["recovery", *({"torchrun"} & set(peers))]
+        return {}, [Absence(key, f"PyTorch is not installed. {_INSTALL_EXTRA}") for key in lacking]
+    return {"halay": VERSION} | ({"torchrun": torch} if "torchrun" in peers else {}), []
 
 
 def _add_tensorflow(

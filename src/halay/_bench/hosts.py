@@ -22,6 +22,10 @@ class NoHosts(Exception):
     """This machine doesn't let the benchmark make them."""
 
 
+def hostname_of(number: int) -> str:
+    return f"host{number + 1}.test"
+
+
 @contextlib.contextmanager
 def two_hosts(megabits: int) -> Iterator[list[Prefix]]:
     """For each host, what to put before a command to run it there."""
@@ -37,8 +41,8 @@ def two_hosts(megabits: int) -> Iterator[list[Prefix]]:
         prefixes.append((nsenter, f"--target={second}", *user, *_NAMESPACES))
 
         _run(prefixes[0], ip, f"link add {INTERFACE} type veth peer name {INTERFACE} netns {second}")
-        for number, (prefix, address) in enumerate(zip(prefixes, ADDRESSES, strict=True), 1):
-            _run(prefix, hostname, f"host{number}.test")
+        for number, (prefix, address) in enumerate(zip(prefixes, ADDRESSES, strict=True)):
+            _run(prefix, hostname, hostname_of(number))
             _run(prefix, ip, f"address add {address}/24 dev {INTERFACE}")
             _run(prefix, ip, "link set lo up")
             _run(prefix, ip, f"link set {INTERFACE} up")

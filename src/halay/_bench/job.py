@@ -16,13 +16,27 @@ from typing import Any
 from halay._bench.contestants import Contestant
 from halay._bench.rank import socket_in
 
-_ONE_THREAD = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+ONE_THREAD = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 _SECONDS_TO_EXIT = 5.0
 _LOG_LINES_SHOWN = 12
 
 
 class JobFailure(Exception):
     """A contestant crashed, gave no answer in time, or gave a wrong result."""
+
+
+def failure_with_log(cause: str, log: Path) -> JobFailure:
+    lines = [line for line in log.read_text(errors="replace").splitlines() if line.strip()]
+    return JobFailure("\n    ".join([cause, *lines[-_LOG_LINES_SHOWN:]]))
+
+
+def end_launcher(launcher: "subprocess.Popen[bytes]") -> None:
+    """Of one that has been told to stop."""
+    try:
+        launcher.wait(_SECONDS_TO_EXIT)
+    except subprocess.TimeoutExpired:
+        os.killpg(launcher.pid, signal.SIGKILL)
+        launcher.wait()
 
 
 class Job:
@@ -44,7 +58,7 @@ class Job:
             self._listener.bind(address)
         self._listener.listen(self._ranks)
         command = [sys.executable, "-P", "-m", "halay._bench.rank", self._contestant.backend, folder]
-        environment = {**os.environ, **_ONE_THREAD, **self._contestant.environment, "TMPDIR": folder}
+        environment = {**os.environ, **ONE_THREAD, **self._contestant.environment, "TMPDIR": folder}
         if aliases := self._contestant.library_aliases:
             for name, library in aliases.items():
                 Path(folder, name).symlink_to(library)
@@ -125,8 +139,7 @@ class Job:
         return next(each for each in sockets if each.fileno() == events[0][0])
 
     def _failure(self, cause: str) -> JobFailure:
-        lines = [line for line in self._log.read_text(errors="replace").splitlines() if line.strip()]
-        return JobFailure("\n    ".join([cause, *lines[-_LOG_LINES_SHOWN:]]))
+        return failure_with_log(cause, self._log)
 
     def _end_processes(self) -> None:
         # The launcher goes first: told to stop, it ends its ranks and removes their shared memory.
@@ -134,9 +147,7 @@ class Job:
         for connection in self._connections:
             connection.close()
         self._listener.close()
-        if not self._launcher_exits_within(_SECONDS_TO_EXIT):
-            os.killpg(self._launcher.pid, signal.SIGKILL)
-            self._launcher.wait()
+        end_launcher(self._launcher)
 
     def _launcher_exits_within(self, seconds: float) -> bool:
         with contextlib.suppress(subprocess.TimeoutExpired):

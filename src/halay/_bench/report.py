@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from halay._bench.contestants import Role
 from halay._bench.figures import Figure
+from halay._bench.recovery import RecoveryResult
 from halay._bench.run import BetweenHosts, Plan, Results
 from halay._bench.sizes import format_size
 from halay._bench.training import STYLES, TrainingResult
@@ -24,12 +25,14 @@ def as_text(results: Results) -> str:
         for each in [*results.contestants, *(results.hosts.contestants if results.hosts else [])]
         if each.role is not Role.REFERENCE
     )
+    versions |= dict.fromkeys(f"{name} ({version})" for name, version in results.recovery_versions.items())
     paragraphs = [
         f"{plan.ranks} ranks on {machine.cores} cores of {machine.processor}, {machine.system}, "
         f"Python {machine.python}. Medians of {plan.repeats} repeats.\n{', '.join(versions)}".rstrip(),
         *_allreduce_paragraphs(results),
         *_training_paragraphs(results),
         *(_hosts_paragraphs(results.hosts, plan) if results.hosts else []),
+        *_recovery_paragraphs(results.recovery),
         "\n".join(f"Not measured: {absence.key}: {absence.reason}" for absence in results.absent),
         "\n".join(f"Failed: {name}: {reason}" for name, reason in results.all_failures().items()),
     ]
@@ -88,6 +91,18 @@ def _hosts_paragraphs(results: BetweenHosts, plan: Plan) -> Iterator[str]:
         yield _table((row.contestant, row.model, _with_range(row.ratio)) for row in slower)
 
 
+def _recovery_paragraphs(rows: Sequence[RecoveryResult]) -> Iterator[str]:
+    def where(row: RecoveryResult) -> str:
+        return f"{row.ranks} ranks on {'one host' if row.hosts == 1 else 'two hosts'}"
+
+    if rows:
+        yield "From SIGKILL of a rank to the next finished step, in seconds, and its range."
+        yield _table((row.contestant, where(row), _with_range(row.seconds)) for row in rows)
+    if ratios := [(row.contestant, where(row), _with_range(row.ratio)) for row in rows if row.ratio]:
+        yield "Each one's time divided by that of halay, which is the faster above 1."
+        yield _table(ratios)
+
+
 def _training_table(rows: Sequence[TrainingResult]) -> str:
     cells = [(row.contestant, row.model, _with_range(row.efficiency)) for row in rows]
     cells += [("step alone", model, f"{_number(time * 1e3)} ms") for model, time in _times_alone(rows).items()]
@@ -111,7 +126,7 @@ def _table(cells: Iterable[_Cell]) -> str:
     texts = {(row, column): text for row, column, text in cells}
     rows = list(dict.fromkeys(row for row, _ in texts))
     columns = list(dict.fromkeys(column for _, column in texts))
-    grid = [["", *columns], *([row, *(texts[row, column] for column in columns)] for row in rows)]
+    grid = [["", *columns], *([row, *(texts.get((row, column), "") for column in columns)] for row in rows)]
     widths = [max(len(line[index]) for line in grid) for index in range(len(columns) + 1)]
 
     def render(line: Sequence[str]) -> str:

@@ -1,5 +1,6 @@
 """One run of the benchmark, from its plan to its results."""
 
+import contextlib
 import os
 import platform
 import re
@@ -10,9 +11,17 @@ from pathlib import Path
 
 from halay._bench.allreduce import AllreduceRatio, AllreduceResult, compare_with_first, measure_allreduce
 from halay._bench.contest import open_contest
-from halay._bench.contestants import TRAINING_PARTS, Absence, Contestant, line_up, line_up_on_hosts
-from halay._bench.hosts import NoHosts, two_hosts
+from halay._bench.contestants import (
+    TRAINING_PARTS,
+    Absence,
+    Contestant,
+    line_up,
+    line_up_for_recovery,
+    line_up_on_hosts,
+)
+from halay._bench.hosts import NoHosts, Prefix, two_hosts
 from halay._bench.link import LinkShare, StepRatio, compare_steps, link_shares
+from halay._bench.recovery import RecoveryResult, measure_recovery
 from halay._bench.sizes import format_size
 from halay._bench.training import STYLES, TrainingResult, measure_training
 from halay._config import usable_cores
@@ -63,6 +72,8 @@ class Results(Measurements):
     plan: Plan
     machine: Machine
     hosts: BetweenHosts | None = None
+    recovery: list[RecoveryResult] = field(default_factory=list)
+    recovery_versions: dict[str, str] = field(default_factory=dict)
 
     def all_failures(self) -> dict[str, str]:
         between = {} if self.hosts is None else self.hosts.failures
@@ -79,7 +90,34 @@ def run(plan: Plan) -> Results:
             results.hosts = _measure_between_hosts(plan)
         except NoHosts as reason:
             results.absent.append(Absence("hosts", str(reason)))
+    if "recovery" in plan.parts:
+        _measure_recoveries(results, plan)
     return results
+
+
+def _measure_recoveries(results: Results, plan: Plan) -> None:
+    results.recovery_versions, absent = line_up_for_recovery(plan.peers)
+    results.absent += absent
+    if not (names := list(results.recovery_versions)):
+        return
+    progress = _Progress(2, plan.repeats)
+
+    def measure(where: str, hosts: Sequence[Prefix], ranks: int) -> None:
+        on_repeat = progress.next_stage(f"recovery of {', '.join(names)} on {where}")
+        rows, failures = measure_recovery(names, hosts, ranks, plan.repeats, plan.timeout, on_repeat)
+        results.recovery += rows
+        results.failures |= {f"{name} in recovery on {where}": reason for name, reason in failures.items()}
+
+    with contextlib.ExitStack() as stack:
+        try:
+            hosts = stack.enter_context(two_hosts(plan.link_megabits))
+        except NoHosts as reason:
+            results.absent.append(Absence("recovery", f"on two hosts: {reason}"))
+            hosts = [()]
+        # In a host of ours, torchrun's look-ups of names cannot wait for a server. The extra rank is the one to die.
+        measure("one host", hosts[:1], plan.ranks + 1)
+        if len(hosts) > 1:
+            measure("two hosts", hosts, len(hosts) * plan.ranks)
 
 
 def _measure_between_hosts(plan: Plan) -> BetweenHosts:

@@ -49,7 +49,8 @@ def main(arguments: list[str]) -> int:
             notice(f"can't write {options.json}: {error.strerror}. Give --json another path.")
             return 1
     named_but_absent = {absence.key for absence in results.absent} & {*(options.peers or ()), *(options.parts or ())}
-    return int(bool(results.all_failures() or named_but_absent or not (results.contestants or results.hosts)))
+    has_figures = results.contestants or results.hosts or results.recovery
+    return int(bool(results.all_failures() or named_but_absent or not has_figures))
 
 
 @contextlib.contextmanager
@@ -75,7 +76,7 @@ def _signals_unwind() -> Iterator[None]:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="halay bench",
-        description="Measure Halay beside Gloo, MPICH, Open MPI and tf.distribute on this machine. Lists take commas.",
+        description="Measure Halay beside Gloo, MPI, tf.distribute and torchrun on this machine. Lists take commas.",
     )
 
     def add(flag: str, metavar: str, parse: Callable[[str], object], default: str | None, text: str) -> None:
