@@ -69,7 +69,9 @@ class Soak:
             (self._folder / "log").open("rb", buffering=0) as self._log,
             (self._folder / "output").open("wb") as output,
             jobs.started(*self._command(), stdout=output, stderr=subprocess.STDOUT, **self._launcher()) as self._job,
+            contextlib.ExitStack() as ending,
         ):
+            ending.callback(self._end_workers)
             self._wait_until_whole()
             self.counts.clear()
             while self.events < self._options.events or not self.usage.has_enough:
@@ -82,6 +84,12 @@ class Soak:
         self.usage.check()
         if len(self._failed_generations) > self.counts["SIGKILL"]:
             raise SoakFailure(f"steps were lost more often than workers were killed: {self._failed_generations}")
+
+    def _end_workers(self):
+        """After a failed check they would go on writing into the folder that is being removed."""
+        self._job.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._job.wait(self._options.patience)
 
     def _command(self):
         options = self._options

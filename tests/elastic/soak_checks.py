@@ -9,9 +9,10 @@ from tests.elastic import soak_model as model
 # No recovery goes back further than this.
 _REMEMBERED_STEPS = 16
 # Allocators keep some of what is freed, and a checkpoint that is being written holds an older commit.
-_MEMORY_SLACK = 4 << 20
-# With fewer samples than this at each end, chance may put a checkpoint's thread and files in all the late ones.
-_MANY_SAMPLES, _COUNT_SLACK = 8, 2
+_SLACK = {"memory": 4 << 20, "threads": 0, "files": 0}
+# With few samples at each end, chance may put a checkpoint or a failed step's arrays in all the late ones.
+_MANY_SAMPLES = 8
+_SLACK_OF_FEW = {"memory": 16 << 20, "threads": 2, "files": 2}
 
 
 class SoakFailure(AssertionError):
@@ -100,7 +101,7 @@ class Usage:
         """Checkpoints and newcomers come and go, so it is growth if all late samples lie above all early ones."""
         for name, kind in self._samples:
             early, late = self._ends((name, kind))
-            slack = _MEMORY_SLACK if kind == "memory" else _COUNT_SLACK * (len(late) < _MANY_SAMPLES)
+            slack = (_SLACK_OF_FEW if len(late) < _MANY_SAMPLES else _SLACK)[kind]
             if min(late) > max(early) + slack:
                 raise SoakFailure(f"the {name} has grown in {kind}, from {max(early):,} to {min(late):,}")
 

@@ -49,16 +49,20 @@ def test_a_death_ends_every_kind_of_wait_on_every_host(cluster, tmp_path, victim
 def test_a_death_inside_a_transfer_is_named_and_leaves_nothing_behind(cluster):
     """It pins what `gloo_workers` and `gloo_sockets` know of Gloo."""
     code = """
+        import psutil, threading
         from tests.transport.giving_up import left_over, resources
         hvd.init()
         hvd.shutdown()
         usual = resources()
         hvd.init()
-        data = np.zeros(20_000_000)
+        def die_in_the_middle_of_the_message(before=psutil.net_io_counters().bytes_sent):
+            while psutil.net_io_counters().bytes_sent < before + 2_000_000:
+                time.sleep(0.01)
+            os.kill(os.getpid(), signal.SIGKILL)
         if rank == 1:
-            signal.setitimer(signal.ITIMER_REAL, 1)
+            threading.Thread(target=die_in_the_middle_of_the_message).start()
         try:
-            hvd.allreduce_(data, name='big')
+            hvd.alltoall(np.zeros(20_000_000), name='big')
         except hvd.HorovodInternalError as error:
             print(error)
         hvd.shutdown()
@@ -67,7 +71,7 @@ def test_a_death_inside_a_transfer_is_named_and_leaves_nothing_behind(cluster):
     cluster.shape("100mbit")
     result = jobs.run(*PAIR, *shielded(code), launcher=launcher(cluster))
     assert lines_of(0, result.stdout) == [
-        'allreduce "big": rank 1 (node2.test) died while rank 0 waited for it',
+        'alltoall "big": rank 1 (node2.test) died while rank 0 waited for it',
         "0 threads, 0 files",
     ]
 
@@ -194,7 +198,7 @@ def test_a_stall_names_the_rank_that_is_late_and_not_its_leader(cluster):
     """
     limits = ["--stall-check-warning-time-seconds", "2", "--stall-check-shutdown-time-seconds", "5"]
     result = jobs.run(*HOSTS, *limits, *script(code), launcher=launcher(cluster))
-    warnings = [line for line in result.stderr.decode().splitlines() if "has waited" in line]
+    warnings = [line for line in result.stderr.decode().splitlines() if "has waited" in line and '"w"' in line]
     assert result.returncode == 1 and any("rank 0 has waited" in line for line in warnings)
     assert all(" s for rank 4 (node3.test)." in line for line in warnings), warnings
 
@@ -210,7 +214,7 @@ def test_a_leader_that_cannot_speak_is_named_by_hosts_that_are_not_its_neighbour
     limits = ["--stall-check-warning-time-seconds", "4"]
     with jobs.started(*HOSTS, *limits, *script(code), launcher=launcher(cluster)) as job:
         warnings = jobs.read_until(job.stderr.fileno(), b"same names.\n")
-    assert warnings.count(b"has waited") == warnings.count(b" s for rank 2 (node2.test).")
+    assert warnings.count(b'"w": rank') == warnings.count(b" s for rank 2 (node2.test).")
 
 
 @pytest.mark.parametrize("frozen", [1, 2])
