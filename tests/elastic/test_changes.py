@@ -155,6 +155,24 @@ def test_the_job_says_where_a_worker_is_that_keeps_the_recovery_waiting(tmp_path
         assert finish(job, tmp_path) == ([0, 1], [3, 2])
 
 
+def test_a_death_before_the_first_sync_keeps_what_the_script_has_loaded(tmp_path):
+    setup = "setup=state.sizes = [1]; state.weights += share(state.weights, 0, 0); worker == 2 and os._exit(9)"
+    with elastic_job(*THREE, *TRAINER, tmp_path, setup) as job:
+        await_steps(job, 2)
+        assert finish(job, tmp_path) == ([0, 1], [1, 2])
+
+
+def test_a_newcomer_that_is_behind_in_the_script_fails_alone(tmp_path):
+    hosts = HostList(tmp_path, "localhost:1")
+    setup = "setup=train(hvd.elastic.ObjectState(weights=state.weights, sizes=[], is_done=True))"
+    with elastic_job("-np", 1, *hosts.flags, *TRAINER, tmp_path, setup) as job:
+        await_steps(job, 1)
+        hosts.set("localhost:2")
+        job.wait_for(r"worker 1 .* exited with code 1, after RuntimeError: .* state number 1, but .* state number 2")
+        await_steps(job, 1)
+        assert finish(job, tmp_path) == ([0], [1])
+
+
 def test_a_worker_that_dies_before_init_is_left_out(tmp_path):
     die = '[ "$HALAY_WORKER" = 0 ] && exit 3; exec "$@"'
     with elastic_job(*THREE, "sh", "-c", die, "sh", *TRAINER, tmp_path) as job:

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import halay.numpy as hvd
-from halay._elastic import checkpoint_file, checkpoints, packing
+from halay._elastic import checkpoint_file, checkpoints, loop, packing
 from halay._elastic.checkpoint_folder import KEPT, Folder
 from halay.numpy.elastic import ObjectState, State
 
@@ -27,7 +27,7 @@ def new_job(folder, seconds=1000):
     variables = {"HALAY_CHECKPOINT_DIR": str(folder), "HALAY_CHECKPOINT_SECONDS": str(seconds)}
     with (
         mock.patch.dict(os.environ, variables),
-        mock.patch.object(checkpoints, "_state_numbers", itertools.count(1)),
+        mock.patch.object(loop, "_state_numbers", itertools.count(1)),
         contextlib.redirect_stderr(io.StringIO()) as printed,
     ):
         yield printed

@@ -1,6 +1,5 @@
 """Brings one state's commits to disk, and back."""
 
-import itertools
 import threading
 import time
 from collections.abc import Callable
@@ -19,9 +18,6 @@ from halay._runtime import current
 _CALL = "resuming from --checkpoint-dir"
 _AFRESH = "To start afresh, give --checkpoint-dir another folder."
 
-# A script's states are known by the order in which it first gives them to an elastic function.
-_state_numbers = itertools.count(1)
-
 
 class CheckpointError(RuntimeError):
     """No retry would help."""
@@ -31,7 +27,6 @@ class CheckpointError(RuntimeError):
 class _Progress:
     """What lasts from one call of an elastic function to the next."""
 
-    state_number: int
     last_began: float
     written: int = 0
     is_failing: bool = False
@@ -45,10 +40,8 @@ class Checkpoints:
         self._seconds = settings.seconds
         self._writer: threading.Thread | None = None
         is_new = "_checkpoint_progress" not in vars(state)
-        self._progress: _Progress = (
-            _Progress(next(_state_numbers), time.monotonic()) if is_new else vars(state)["_checkpoint_progress"]
-        )
-        self._folder = Folder(settings.folder, self._progress.state_number)
+        self._progress: _Progress = _Progress(time.monotonic()) if is_new else vars(state)["_checkpoint_progress"]
+        self._folder = Folder(settings.folder, state._number)
         if is_new:
             self._probe()
             vars(state)["_checkpoint_progress"] = self._progress
@@ -101,7 +94,7 @@ class Checkpoints:
             self._folder.probe()
         except OSError as error:
             text = f"--checkpoint-dir {self._folder.path} is not writable: {error}."
-            if self._progress.state_number == 1 and not current.require_session().is_aside:
+            if self._state._number == 1 and not current.require_session().is_aside:
                 raise CheckpointError(f"{text} Name a folder that every host can write to.") from None
             notice(text)  # A job that has trained for a while is worth more than its checkpoints.
 

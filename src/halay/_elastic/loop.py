@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import itertools
+import json
 import signal
 import traceback
 from collections.abc import Callable
@@ -12,11 +14,12 @@ from halay._elastic import preemption
 from halay._elastic.checkpoints import Checkpoints
 from halay._elastic.state import State
 from halay._errors import HorovodInternalError, HostsUpdatedInterrupt, MismatchError, notice
-from halay._request import pack_counts, unpack_counts
 from halay._runtime import current, lifecycle, membership
 from halay._runtime.membership import Return
 
 _Result = TypeVar("_Result")
+
+_state_numbers = itertools.count(1)
 
 
 def run(func: Callable[..., _Result]) -> Callable[..., _Result]:
@@ -33,6 +36,7 @@ def run(func: Callable[..., _Result]) -> Callable[..., _Result]:
         if not hasattr(state, "_commit_number"):
             raise TypeError(f"{type(state).__name__}.__init__ must call super().__init__().")
         current.require_member()
+        state._number = state._number or next(_state_numbers)
         with contextlib.ExitStack() as stack:
             loop = _Loop(state, getattr(func, "__name__", type(func).__name__), stack)
             return loop.run(functools.partial(func, state, *args, **kwargs))
@@ -68,6 +72,7 @@ class _Loop:
 
     def _repeat(self, train: Callable[[], _Result]) -> _Result:
         state = self._state
+        state.save()  # A failure in the first sync must not undo what the script has done since it made the state.
         if self._membership and self._membership.is_aside:
             self._regroup("")
         needs_reset = bool(self._membership and self._membership.has_come_late)
@@ -98,8 +103,14 @@ class _Loop:
 
     def _sync(self, needs_reset: bool) -> None:
         state, session = self._state, current.require_session()
-        posts = session.agree("elastic.run", f"entered {self._name}()", pack_counts([state._commit_number]))
-        (commit,) = unpack_counts(posts[0] or b"")
+        own_call = f"{self._name}() with the script's state number {state._number}"
+        posts = session.agree("elastic.run", "", json.dumps([state._commit_number, own_call]).encode())
+        commit, call = json.loads(posts[0] or b"")
+        if call != own_call:  # Only here, so that a newcomer does not take the job with it.
+            raise RuntimeError(
+                f"elastic.run: this rank has called {own_call}, but rank 0 is in {call}. A worker can join only while "
+                "the job is in its first elastic function and state. Train in one function, with one state."
+            )
         if commit < 0 and self._checkpoints and (resumed := self._checkpoints.resume()) is not None:
             commit, needs_reset = resumed, True  # The job that wrote it may have had another size.
         if needs_reset:

@@ -20,6 +20,8 @@ class State:
         self._is_told_of_update = False
         # The number of the commit that `restore` goes back to. It is negative until `elastic.run` has synced the state.
         self._commit_number = -1
+        # A script's states are known by the order in which it first gives them to an elastic function.
+        self._number = 0
         self._on_commit: Callable[[], None] | None = None
 
     def register_reset_callbacks(self, callbacks: Iterable[Callable[[], object]]) -> None:
