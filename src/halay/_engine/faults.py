@@ -42,8 +42,9 @@ class StallWatch:
         self._members = members
         self._me = me
         self._last_warning = -float("inf")
-        # Gets the call, the ranks that it seems to wait for, and whether it will fail. The session sets it.
-        self.consult: Callable[[str, list[int], bool], Diagnosis] = lambda call, suspects, is_fatal: Diagnosis()
+        # The session sets it. It gets the call and the ranks that it seems to wait for, and gives None if the process
+        # set has ended meanwhile.
+        self.consult: Callable[[str, list[int]], Diagnosis | None] = lambda call, suspects: Diagnosis()
         # The call that this member would warn of, whom it waits for, and until when that is news.
         self._overdue = ("", "", 0.0)
 
@@ -73,8 +74,8 @@ class StallWatch:
 
     def _diagnose(self, call: str, waited: float, missing: list[int], find_missing: Callable[[], list[int]]) -> None:
         ranks = self._members.ranks
-        diagnosis = self.consult(call, [ranks[member] for member in missing], waited >= self._patience.fail_after)
-        if find_missing():  # They may have come meanwhile.
+        diagnosis = self.consult(call, [ranks[member] for member in missing])
+        if diagnosis is not None and find_missing():  # They may have come meanwhile.
             named = set(diagnosis.missing)
             who = self._members.describe([member for member, rank in enumerate(ranks) if rank in named] or missing)
             self._report(call, waited, f"{who}. Every rank must make the same calls, under the same names.", diagnosis)

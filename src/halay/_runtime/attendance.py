@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import time
 from collections.abc import Callable, Mapping, Sequence
 
 from halay._config import Launcher, Settings, read_settings
@@ -16,6 +17,7 @@ from halay._runtime.meeting.arrival import Arrival, job_key
 from halay._transport.interface import Cause, Transport
 
 _NAMED_CHARACTERS = 60
+_ALARM_SECONDS = 0.5
 
 
 def appear_on_import() -> None:
@@ -63,9 +65,13 @@ class Attendance:
     def note_engine(self, set_id: int, engine: Engine, fault: Callable[[], object]) -> None:
         members, me = engine.members.ranks, self._arrival.placement.rank
 
-        def ask(call: str, suspects: list[int], is_fatal: bool) -> Diagnosis:
+        def ask(call: str, suspects: list[int]) -> Diagnosis | None:
             ranks = {number: rank for rank in members if (number := self.numbers[rank]) is not None}
-            return consult(Call(call, _name_set(set_id, members)), me, ranks, suspects, bool if is_fatal else fault)
+            diagnosis = consult(Call(call, _name_set(set_id, members)), me, ranks, suspects, fault)
+            # Ranks whose call has just failed seem to be missing, and the news from another host takes a moment.
+            if engine.members.spans_hosts and not set(diagnosis.missing) <= set(suspects):
+                time.sleep(_ALARM_SECONDS)
+            return None if fault() else diagnosis
 
         if not self._arrival.is_aside:
             engine.stalls.consult = ask
