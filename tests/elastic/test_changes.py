@@ -12,6 +12,7 @@ from tests.elastic.jobs import TRAINER, HostList, elastic_job
 from tests.elastic.outcomes import assert_no_step_was_repeated, await_steps, finish
 from tests.launch.jobs import living, wait_until
 
+REFILL = ["--blacklist-cooldown-range", 0, 0]
 THREE = ["-np", 3, "--min-np", 2, "-H", "localhost:3"]
 
 
@@ -60,7 +61,7 @@ while worker == 2 and not (folder / 'go').exists(): time.sleep(0.01)"""
 
 
 def test_a_replacement_gets_the_free_slot_and_never_gives_the_state(tmp_path):
-    with elastic_job(*THREE, "--blacklist-cooldown-range", 0, 0, *TRAINER, tmp_path) as job:
+    with elastic_job(*THREE, *REFILL, *TRAINER, tmp_path) as job:
         await_steps(job, 3)
         job.signal(0)
         assert job.event(event="init", worker=3)["local_rank"] == 0
@@ -162,15 +163,84 @@ def test_a_death_before_the_first_sync_keeps_what_the_script_has_loaded(tmp_path
         assert finish(job, tmp_path) == ([0, 1], [1, 2])
 
 
-def test_a_newcomer_that_is_behind_in_the_script_fails_alone(tmp_path):
+@pytest.mark.parametrize(
+    ("setup", "error"),
+    [
+        ("train(hvd.elastic.ObjectState(weights=0, sizes=[], is_done=True))", "number 1, but .* number 2"),
+        (
+            "for n in 0, 1: hvd.elastic.run(lambda state, n: n and train.__wrapped__(state))(state, n)",
+            r"\(state, 0\) .* but .*\(state, 1\)",
+        ),
+    ],
+    ids=["state", "argument"],
+)
+def test_newcomers_that_are_behind_in_the_script_fail_alone(tmp_path, setup, error):
     hosts = HostList(tmp_path, "localhost:1")
-    setup = "setup=train(hvd.elastic.ObjectState(weights=state.weights, sizes=[], is_done=True))"
+    with elastic_job("-np", 1, *hosts.flags, *REFILL, *TRAINER, tmp_path, f"setup={setup}") as job:
+        await_steps(job, 1)
+        hosts.set("localhost:2")
+        job.wait_for(f"worker 3 .* exited with code 1, after RuntimeError: .*{error}")
+        await_steps(job, 1)
+        assert finish(job, tmp_path) == ([0], [1])
+
+
+def test_a_newcomer_does_not_train_beyond_the_job_s_last_call(tmp_path):
+    hosts = HostList(tmp_path, "localhost:1")
+    setup = """setup=
+@hvd.elastic.run
+def epoch(state):
+    if state.sizes:
+        train.__wrapped__(state)
+    state.sizes = state.sizes or [0]
+epoch(state); epoch(state); report('done'); sys.exit()"""
     with elastic_job("-np", 1, *hosts.flags, *TRAINER, tmp_path, setup) as job:
         await_steps(job, 1)
         hosts.set("localhost:2")
-        job.wait_for(r"worker 1 .* exited with code 1, after RuntimeError: .* state number 1, but .* state number 2")
+        await_steps(job, 2)
+        (tmp_path / "stop").touch()
+        assert job.wait() == 0
+    assert [event["worker"] for event in job.matching(event="done")] == [0]
+    assert "has called epoch() 1 times, and rank 0 2 times" in job.output
+
+
+def test_a_replacement_s_set_up_does_not_meet_the_first_sync(tmp_path):
+    setup = """setup=
+hvd.broadcast(np.ones(1), 0)
+if worker == 1: os._exit(9)
+if worker == 0: time.sleep(1.5)"""
+    with elastic_job("-np", 2, "--min-np", 1, *REFILL, *TRAINER, tmp_path, setup) as job:
+        await_steps(job, 2)
+        assert finish(job, tmp_path)[0] == [0, 2]
+
+
+def test_a_newcomer_that_cannot_be_started_costs_only_its_slot(tmp_path):
+    hosts, wrapper = HostList(tmp_path, "localhost:1"), tmp_path / "wrapper"
+    wrapper.write_text('#!/bin/sh\nexec "$@"\n')
+    wrapper.chmod(0o755)
+    with elastic_job("-np", 1, *hosts.flags, wrapper, *TRAINER, tmp_path) as job:
         await_steps(job, 1)
+        wrapper.unlink()
+        hosts.set("localhost:2")
+        job.wait_for("worker 1 .* exited with code 127")
         assert finish(job, tmp_path) == ([0], [1])
+
+
+def test_a_commit_outside_the_function_is_not_interrupted(tmp_path):
+    hosts = HostList(tmp_path, "localhost:1")
+    (tmp_path / "stop").touch()
+    end = "end=from halay._runtime import membership\nwhile not membership.is_change_pending(): time.sleep(0.01)"
+    with elastic_job("-np", 1, *hosts.flags, *TRAINER, tmp_path, f"{end}\nstate.commit()") as job:
+        job.event(event="done")
+        hosts.set("localhost:2")
+        assert finish(job, tmp_path) == ([0], [1])
+
+
+def test_a_preemption_that_also_ends_the_data_loader_is_no_error(tmp_path):
+    step = "step=if step == 3 and worker == 1: os.kill(os.getpid(), 15); time.sleep(0.01); raise OSError('loader')"
+    with elastic_job("-np", 2, "--min-np", 1, *TRAINER, tmp_path, step) as job:
+        await_steps(job, 1)
+        assert finish(job, tmp_path) == ([0], [2, 1])
+    assert "Traceback" not in job.output
 
 
 def test_a_worker_that_dies_before_init_is_left_out(tmp_path):
@@ -214,6 +284,9 @@ def test_a_function_returns_the_results_of_the_last_ranks():
             return hvd.allgather_object(os.environ["HALAY_WORKER"]), hvd.rank()
 
         hvd.init()
-        return loop(hvd.elastic.ObjectState())
+        result = loop(hvd.elastic.ObjectState())
+        if hvd.rank() == 2:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return result
 
-    assert halay.run(train, num_proc=3, min_num_proc=2) == [(["1", "2"], 0), (["1", "2"], 1)]
+    assert halay.run(train, num_proc=4, min_num_proc=2) == [(["1", "2", "3"], 0), (["1", "2", "3"], 1)]

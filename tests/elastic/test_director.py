@@ -68,6 +68,7 @@ class World:
 
     def hand_in_card(self, process, trouble=""):
         report = {"commit": process.commit, "trouble": trouble, "is_stalled": False, "unreachable": []}
+        report |= {"call": int(process.phase != "starting"), "progress": max(0, process.commit)}
         report["is_first_call"], process.phase = process.phase == "starting", "waiting"
         self.director.hear(
             process.number, {"card": card(process, 0), "report": report, "leaving": process.is_preempted}
@@ -163,6 +164,35 @@ def test_after_any_events_the_job_trains_on_all_that_is_offered(seed):
     assert len(world.processes) == min(4, world.terms.most)
     assert {(each.phase, each.host in "ce") for each in world.processes.values()} == {("training", True)}
     assert min(each.commit for each in world.processes.values()) > 0
+
+
+def run_for(world, ticks):
+    for _ in range(ticks):
+        world.tick()
+
+
+def test_a_withdrawal_that_is_taken_back_causes_no_endless_resets():
+    world = World(0, Elasticity(2, 1, 2, script="x"))
+    world.director.offer({"a": 2, "b": 1})
+    run_for(world, 100)
+    for slots in (1, 2):
+        world.director.offer({"a": slots, "b": 1})
+        world.director.advance()
+    run_for(world, 500)
+    assert world.director.roster.generation == 2 and sorted(world.processes) == [0, 1]
+
+
+def test_a_host_that_never_answers_does_not_hold_up_the_start():
+    world = World(0, Elasticity(3, 2, 3, cooldown=(0, 0)))
+    world.director.offer({"a": 2, "b": 1})
+    for _ in range(300):
+        world.director.advance()
+        world.processes = {number: each for number, each in world.processes.items() if each.host == "a"}
+        if world.random.random() < 0.05:
+            world.director.lose_host("b", Failure(1, "lost"))
+            world.now += 10
+        world.move(world.random.choice(list(world.processes.values())))
+    assert world.director.roster.generation == 1 and world.processes[0].commit > 0
 
 
 def test_the_cool_down_doubles_up_to_its_limit():

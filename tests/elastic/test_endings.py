@@ -19,11 +19,12 @@ def test_an_error_on_every_rank_ends_the_job_with_its_traceback(tmp_path):
     assert "exited with code 1, after ValueError: bad batch." in job.lines[-1]
 
 
-def test_an_error_that_comes_again_is_not_retried(tmp_path):
-    step = "step=if step == 3 and hvd.rank() == 1: raise ValueError('bad batch')"
-    with elastic_job("-np", 3, "--min-np", 1, *REFILL, *TRAINER, tmp_path, step) as job:
+@pytest.mark.parametrize(("size", "before"), [(3, ""), (2, "state.commit()")], ids=["survivor", "newcomer"])
+def test_an_error_that_comes_again_is_not_retried(tmp_path, size, before):
+    step = f"step={before}\nif step == 3 and hvd.rank() == 1: raise ValueError('bad batch')"
+    with elastic_job("-np", size, "--min-np", 2, *REFILL, *TRAINER, tmp_path, step) as job:
         assert job.wait() == 1
-    assert "ValueError: bad batch" in job.lines[-2] and "second error with no new commit" in job.lines[-1]
+    assert "ValueError: bad batch" in job.lines[-2] and "second error with no progress" in job.lines[-1]
 
 
 def test_an_error_on_one_worker_alone_is_survived(tmp_path):
@@ -34,8 +35,9 @@ def test_an_error_on_one_worker_alone_is_survived(tmp_path):
     assert "exited with code 1, after RuntimeError: ECC error." in job.output
 
 
-def test_after_an_error_the_job_does_not_wait_for_workers_that_cannot_come(tmp_path):
-    step = "step=if step == 3 and worker == 1: raise ValueError('bad batch')"
+@pytest.mark.parametrize("error", ["ValueError", "SystemExit"])
+def test_after_an_error_the_job_does_not_wait_for_workers_that_cannot_come(tmp_path, error):
+    step = f"step=if step == 3 and worker == 1: raise {error}('bad batch')"
     with elastic_job("-np", 2, "--min-np", 2, *TRAINER, tmp_path, step) as job:
         assert job.wait() == 1
     assert "bad batch" in job.lines[-2] and "no other worker can come" in job.lines[-1]
@@ -51,7 +53,7 @@ def test_a_failure_that_loses_no_worker_is_retried_only_a_few_times(tmp_path):
     step = "step=if step == 3 and worker == 1: raise hvd.HorovodInternalError('again')"
     with elastic_job("-np", 2, "--min-np", 1, *TRAINER, tmp_path, step) as job:
         assert job.wait() == 1
-    assert "in a row with no new commit" in job.lines[-1] and 2 <= len(job.matching(event="reset", worker=0)) <= 4
+    assert "in a row with no progress" in job.lines[-1] and 2 <= len(job.matching(event="reset", worker=0)) <= 4
 
 
 def test_below_the_minimum_the_job_fails_at_the_time_out_and_resumes_later(tmp_path):
@@ -69,7 +71,7 @@ def test_below_the_minimum_the_job_fails_at_the_time_out_and_resumes_later(tmp_p
 
 @pytest.mark.parametrize("flags", [["--min-np", 1], []], ids=["elastic", "fixed"])
 def test_sigterm_to_the_launcher_saves_the_last_step(tmp_path, flags):
-    flags = ["-np", 2, *flags, "--grace-seconds", 60, "--checkpoint-dir", tmp_path, "--checkpoint-seconds", 3600]
+    flags = ["-np", 2, *flags, "--checkpoint-dir", tmp_path, "--checkpoint-seconds", 3600]
     with elastic_job(*flags, *TRAINER, tmp_path) as job:
         await_steps(job, 2)
         job.process.terminate()
@@ -136,6 +138,26 @@ def test_a_script_without_elastic_run_works_or_fails_as_in_any_job():
     assert failed.returncode == 4 and "exited with code 4" in last_line(failed.stderr)
     missing = run("-np", "2", "--min-np", "1", "no-such-program")
     assert missing.returncode == 127 and "no-such-program" in last_line(missing.stderr)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("leaving", ["raise ValueError", "os.kill(os.getpid(), 15)"])
+def test_a_worker_whose_threads_outlast_its_script_is_killed(tmp_path, leaving):
+    step = f"""step=if step == 3 and worker == 1:
+    import threading; threading.Thread(target=time.sleep, args=(600,)).start(); {leaving}"""
+    with elastic_job("-np", 2, "--min-np", 1, *TRAINER, tmp_path, step) as job:
+        job.wait_for("killing worker 1")
+        await_steps(job, 1)
+        assert finish(job, tmp_path) == ([0], [2, 1])
+
+
+def test_a_worker_that_swallows_its_error_does_not_end_the_training(tmp_path):
+    setup = "setup=if worker == 1:\n try: train(state)\n except ValueError: sys.exit(0)"
+    step = "step=if step == 3 and worker == 1: raise ValueError"
+    with elastic_job("-np", 2, "--min-np", 2, *REFILL, *TRAINER, tmp_path, setup, step) as job:
+        job.event(event="step", worker=2)
+        assert finish(job, tmp_path) == ([0, 2], [2])
+    assert "exited with code 0 while the job still needed it" in job.output
 
 
 def test_a_crash_at_the_start_is_not_retried_for_ever():

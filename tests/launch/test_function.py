@@ -62,7 +62,7 @@ def test_a_rank_that_exits_without_a_result_is_named():
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"min_np": 2}, ValueError, "--min-np is 2"),
+        ({"np": 2, "min_np": 3}, ValueError, "--min-np is 3"),
         ({"min_np": 1, "cooldown_range": (2, 1)}, ValueError, "the least and the most"),
         ({"use_mpi": True, "use_gloo": True}, ValueError, "exclude each other"),
         ({"num_proc": 0}, ValueError, "num_proc takes a whole number"),

@@ -3,14 +3,13 @@
 import contextlib
 import functools
 import itertools
-import json
 import signal
 import traceback
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from halay._config import read_checkpointing
-from halay._elastic import preemption
+from halay._elastic import calls, preemption
 from halay._elastic.checkpoints import Checkpoints
 from halay._elastic.state import State
 from halay._errors import HorovodInternalError, HostsUpdatedInterrupt, MismatchError, notice
@@ -38,22 +37,23 @@ def run(func: Callable[..., _Result]) -> Callable[..., _Result]:
         current.require_member()
         state._number = state._number or next(_state_numbers)
         with contextlib.ExitStack() as stack:
-            loop = _Loop(state, getattr(func, "__name__", type(func).__name__), stack)
+            loop = _Loop(state, calls.enter(func, state._number, args, kwargs), stack)
             return loop.run(functools.partial(func, state, *args, **kwargs))
 
     return wrapper
 
 
 class _Loop:
-    def __init__(self, state: State, name: str, stack: contextlib.ExitStack) -> None:
+    def __init__(self, state: State, call: calls.Call, stack: contextlib.ExitStack) -> None:
         self._state = state
-        self._name = name
+        self._call = call
+        self._has_committed = False  # Since the last sync.
         self._membership = membership.of_this_process()
         self._checkpoints = None
         if settings := read_checkpointing():
             self._checkpoints = stack.enter_context(contextlib.closing(Checkpoints(settings, state)))
-            stack.callback(setattr, state, "_on_commit", state._on_commit)
-            state._on_commit = self._offer_checkpoint
+        stack.callback(setattr, state, "_on_commit", state._on_commit)
+        state._on_commit = self._note_commit
         if self._membership or self._checkpoints:
             stack.enter_context(preemption.heeding())
 
@@ -61,12 +61,13 @@ class _Loop:
         try:
             result = self._repeat(train)
         except BaseException as error:
-            if self._membership and isinstance(error, Exception):
-                self._membership.report_return(_summarize(error), self._state._commit_number)
+            if self._membership and (isinstance(error, Exception) or (isinstance(error, SystemExit) and error.code)):
+                self._membership.report_return(_summarize(error), calls.standing)
             self._write_checkpoint_on_rank_0()
             raise
         if self._membership:
-            self._membership.report_return("", self._state._commit_number)
+            calls.standing.progress += 1
+            self._membership.report_return("", calls.standing)
         self._write_checkpoint_on_rank_0()
         return result
 
@@ -83,6 +84,8 @@ class _Loop:
             except HostsUpdatedInterrupt:
                 trouble = ""
             except Exception as error:
+                if self._membership is None and self._checkpoints and preemption.is_noticed():
+                    raise SystemExit(128 + signal.SIGTERM) from error
                 if not self._is_worth_a_retry(error):
                     raise
                 trouble = _summarize(error)
@@ -98,26 +101,20 @@ class _Loop:
     def _is_worth_a_retry(self, error: Exception) -> bool:
         if self._membership is None or current.session is None or isinstance(error, MismatchError):
             return False
-        # Compiled graphs hand a lost peer on as an error of their framework's.
-        return isinstance(error, HorovodInternalError) or current.session.has_failed_a_call
+        # Compiled graphs hand a lost peer on as an error of their framework's. And a SIGTERM that is sent to every
+        # process ends the data loaders.
+        return isinstance(error, HorovodInternalError) or current.session.has_failed_a_call or preemption.is_noticed()
 
     def _sync(self, needs_reset: bool) -> None:
         state, session = self._state, current.require_session()
-        own_call = f"{self._name}() with the script's state number {state._number}"
-        posts = session.agree("elastic.run", "", json.dumps([state._commit_number, own_call]).encode())
-        commit, call = json.loads(posts[0] or b"")
-        if call != own_call:  # Only here, so that a newcomer does not take the job with it.
-            raise RuntimeError(
-                f"elastic.run: this rank has called {own_call}, but rank 0 is in {call}. A worker can join only while "
-                "the job is in its first elastic function and state. Train in one function, with one state."
-            )
+        commit = calls.follow_rank_0(session, self._call, state._commit_number)
         if commit < 0 and self._checkpoints and (resumed := self._checkpoints.resume()) is not None:
             commit, needs_reset = resumed, True  # The job that wrote it may have had another size.
         if needs_reset:
             state.on_reset()
         state.sync()
         state.save()
-        state._commit_number = max(commit, 0)
+        state._commit_number, self._has_committed = max(commit, 0), False
         if self._membership:
             self._membership.report_synced()
 
@@ -125,7 +122,9 @@ class _Loop:
         if self._membership is None:
             self._stop_if_preempted()
             return
-        comeback = Return(self._state._commit_number, trouble, preemption.is_noticed, self._write_checkpoint)
+        comeback = Return(
+            self._state._commit_number, calls.standing, preemption.is_noticed, self._write_checkpoint, trouble
+        )
         lifecycle.rejoin(comeback)
 
     def _stop_if_preempted(self) -> None:
@@ -138,7 +137,10 @@ class _Loop:
                 notice("stopping for SIGTERM. The same command resumes from the checkpoint.")
             raise SystemExit(128 + signal.SIGTERM)
 
-    def _offer_checkpoint(self) -> None:
+    def _note_commit(self) -> None:
+        # Many scripts commit before each step, and so begin every retry by committing what they had.
+        calls.standing.progress += self._has_committed
+        self._has_committed = True
         if self._checkpoints and _is_rank_0():
             self._checkpoints.offer(self._state._commit_number)
 

@@ -22,6 +22,7 @@ class State:
         self._commit_number = -1
         # A script's states are known by the order in which it first gives them to an elastic function.
         self._number = 0
+        # Set while an elastic function runs with this state. Outside one, nothing could catch an interrupt.
         self._on_commit: Callable[[], None] | None = None
 
     def register_reset_callbacks(self, callbacks: Iterable[Callable[[], object]]) -> None:
@@ -41,11 +42,14 @@ class State:
     def commit(self) -> None:
         """Make the present state the one to go back to after a failure, and then `check_host_updates`."""
         self._record()
+        if self._on_commit is not None:
+            self._on_commit()
         self.check_host_updates()
 
     def check_host_updates(self) -> None:
         """Raise `HostsUpdatedInterrupt` if a worker is about to join or leave. Every rank must call it."""
-        wants_change = self._is_told_of_update or preemption.is_noticed() or membership.is_change_pending()
+        is_asked = self._on_commit is not None and (preemption.is_noticed() or membership.is_change_pending())
+        wants_change = self._is_told_of_update or is_asked
         if any(current.require_member().agree("state.commit() or check_host_updates()", "", b"!" * wants_change)):
             self._is_told_of_update = False
             raise HostsUpdatedInterrupt
@@ -69,5 +73,3 @@ class State:
         self.save()
         if self._commit_number >= 0:
             self._commit_number += 1
-        if self._on_commit is not None:
-            self._on_commit()

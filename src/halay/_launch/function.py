@@ -58,7 +58,7 @@ def run(
     if not callable(func):
         raise TypeError(f"func must be the function to call, not {func!r}. Pass its arguments in args.")
     given = [
-        ("--num-proc", "num_proc", num_proc),
+        ("--num-proc", "num_proc", (min_num_proc or min_np or 1) if num_proc == 1 else num_proc),
         ("--num-proc", "np", np),
         ("--min-np", "min_num_proc", min_num_proc),
         ("--min-np", "min_np", min_np),
@@ -109,6 +109,5 @@ def _results(outcome: Outcome, ranks: Sequence[int]) -> list[Any]:
     if outcome.failure is not None:
         raise RuntimeError(outcome.failure.text)
     if silent := [rank for rank, sender in enumerate(ranks) if not outcome.results.get(sender)]:
-        how = "was lost" if outcome.workers else "exited with code 0"
-        raise RuntimeError(f"{list_ranks(silent)} {how} before the function returned a result.")
+        raise RuntimeError(f"{list_ranks(silent)} exited with code 0 before the function returned a result.")
     return [pickle.loads(outcome.results.pop(sender)) for sender in ranks]

@@ -12,6 +12,8 @@ from halay._launch.job import Job, LaunchError, MpiOptions, NotSupportedError
 from halay._launch.routing import EXAMPLE, lay_out
 
 _GRACE_SECONDS = 3.0
+# Time to reach the next commit, and to write it.
+_SAVING_GRACE_SECONDS = 60.0
 _MPI_FLAGS = ("--mpi-args", "--binding-args", "--tcp")
 _ELASTIC_FLAGS = ("--elastic-timeout", "--reset-limit", "--blacklist-cooldown-range")
 _TRANSPORT_VARIABLES = ("HOROVOD_CONTROLLER", "HOROVOD_CPU_OPERATIONS")
@@ -31,11 +33,12 @@ def make_job(choices: Choices, command: list[str], inherited: Mapping[str, str])
     environment.pop(WORKER_VARIABLE, None)  # A worker may start a job of its own.
     placements, route, doubt = lay_out(values, environment, _read_settings(environment))
     mpi = MpiOptions(values.get("--mpi-args", []), values.get("--binding-args"), values.get("--tcp", False))
+    is_saving = read_checkpointing(environment) is not None
     job = Job(
         command,
         placements,
         environment,
-        grace_seconds=values.get("--grace-seconds", _GRACE_SECONDS),
+        grace_seconds=values.get("--grace-seconds", _SAVING_GRACE_SECONDS if is_saving else _GRACE_SECONDS),
         output_folder=values.get("--output-filename"),
         timestamps=values.get("--prefix-output-with-timestamp", False),
         verbose=values.get("--verbose", False),

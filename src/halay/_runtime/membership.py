@@ -20,13 +20,22 @@ from halay._errors import HorovodInternalError
 _membership: "Membership | None" = None
 
 
+@dataclasses.dataclass
+class Standing:
+    """How far the job has come, as a worker knows it. A newcomer takes it from rank 0."""
+
+    call: int = 0  # How many times the script has called an elastic function.
+    progress: int = 0  # It grows only when training does.
+
+
 class Return(NamedTuple):
     """What a worker brings to the next generation."""
 
     commit: int = -1
-    trouble: str = ""  # The error that ended its last one.
+    standing: Standing = Standing()
     wants_to_leave: Callable[[], bool] = lambda: False
     write_checkpoint: Callable[[], None] = lambda: None
+    trouble: str = ""  # The error that ended its last generation.
     is_stalled: bool = False
     unreachable: Sequence[int] = ()  # Ranks of the last generation.
 
@@ -41,7 +50,7 @@ class Membership:
         self.is_aside = False
         self.comeback = Return()
         self._is_first_call = True
-        self._has_synced = False
+        self._has_synced = self._is_end_watched = False
         self._changing = 0  # The last generation that the roster has asked to stop at a commit.
         self._over: tuple[int, int] = (0, 0)  # The last generation that has failed, and the worker behind that.
         self._aborts: list[Callable[[int | None], None]] = []
@@ -61,11 +70,12 @@ class Membership:
         `make_card` is told whether the card needs a door. It raises SystemExit when the worker is to leave.
         """
         comeback = self.comeback
-        self.comeback = Return(comeback.commit, "", comeback.wants_to_leave, comeback.write_checkpoint)
+        self.comeback = comeback._replace(trouble="", is_stalled=False, unreachable=())
         with self._lock:
             self._aborts.clear()
         is_leaving = comeback.wants_to_leave()
         report = {
+            **vars(comeback.standing),
             "commit": comeback.commit,
             "trouble": comeback.trouble,
             "is_stalled": comeback.is_stalled,
@@ -79,6 +89,7 @@ class Membership:
             if answer.get("save"):
                 comeback.write_checkpoint()
             if "retire" in answer:
+                self._report_end_of_script()
                 raise SystemExit(0)
             if "door" in answer:
                 self._send({"door": make_card(True)._asdict()})
@@ -107,10 +118,24 @@ class Membership:
         self._has_synced = True
         self._send({"synced": True})
 
-    def report_return(self, error: str, commit: int) -> None:
+    def report_return(self, error: str, standing: Standing) -> None:
         """The elastic function has ended, with this error if any."""
         with contextlib.suppress(RuntimeError):  # The script's own outcome matters more.
-            self._send({"returned": {"text": error, "commit": commit} if error else None})
+            self._send({"returned": error, **vars(standing)})
+        if error:
+            self._report_end_of_script()
+
+    def _report_end_of_script(self) -> None:
+        """A script that is cut short may not stop its other threads, and Python would wait for them for ever."""
+
+        def report() -> None:
+            threading.main_thread().join()
+            with contextlib.suppress(RuntimeError):
+                self._send({"ended": True})
+
+        if not self._is_end_watched:
+            self._is_end_watched = True
+            threading.Thread(target=report, name=THREAD_NAME, daemon=True).start()
 
     def _send(self, message: Message) -> None:
         try:

@@ -5,9 +5,10 @@ import time
 
 from halay._config import WORKER_VARIABLE, Placement, usable_cores
 from halay._launch.agent import Agent, open_relay
+from halay._launch.blame import Exit
 from halay._launch.environment import thread_limits
 from halay._launch.guardian import guard
-from halay._launch.link import Frame, Kind
+from halay._launch.link import Frame, Kind, pack_fields
 from halay._launch.processes import Spawner, send_signal
 from halay._launch.readiness import cannot_run
 from halay._launch.relay import Relay
@@ -54,7 +55,9 @@ class ElasticAgent(Agent):
         try:
             self._spawn(self._spawner, environment, worker)
         except OSError as error:
-            self._abort(cannot_run(error, order.command[0], order.elastic_host))
+            code, text, _ = cannot_run(error, order.command[0], order.elastic_host)
+            self._relay.send(pack_fields(Kind.NOTICE, text=text))
+            self._relay.send(pack_fields(Kind.EXITED, worker, **Exit(worker, code)._asdict()))
 
     def _on_stop_signal(self, number: int) -> None:
         """A machine that is being shut down signals every process. That is only its workers' notice."""

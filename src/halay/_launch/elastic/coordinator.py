@@ -129,7 +129,7 @@ class ElasticCoordinator:
     def finish(self) -> None:
         if self._failure is not None:
             self._report(pack_fields(Kind.ABORTED, **self._failure._asdict()))
-        finishers = [worker.number for worker in self.director.roster.ranked]
+        finishers = [worker.number for worker in self.director.finishers]
         self._report(pack_fields(Kind.FINISHED, survivors=self._survivors, workers=finishers))
 
     # The director's crew.

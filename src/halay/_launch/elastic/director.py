@@ -49,8 +49,14 @@ class Director:
         self._numbers = itertools.count()
         self._has_begun = False
         self._is_finishing = False  # The script has run to its end on some worker.
+        self._finishers: set[Worker] = set()
+        self._last_call = 0  # That worker's.
         self._short_since: float | None = None
         self._reminded_at = -math.inf
+
+    @property
+    def finishers(self) -> list[Worker]:
+        return [worker for worker in self.roster.ranked if worker in self._finishers]
 
     def offer(self, capacities: Mapping[str, int]) -> None:
         self.slots.offer(capacities)
@@ -66,15 +72,17 @@ class Director:
         if worker.is_dismissed and worker.is_surplus:
             self.slots.release(worker.host, worker.slot)
             return
-        is_member = worker.rank is not None or not self.roster.generation
+        is_member = self.roster.is_member(worker)
         was_taken_away = bool(self.roster.generation) and end.status in (-signal.SIGKILL, -signal.SIGTERM)
         is_false_start = not (worker.holds_state or worker.is_dismissed or was_taken_away)
         self.slots.block(worker.host, worker.slot, self._clock(), is_false_start=is_false_start)
         if worker.is_dismissed:
             return
-        if is_member and end.status == 0 and not worker.is_training:
-            self._is_finishing = True
-            return
+        if is_member and end.status == 0:
+            self._finishers.add(worker)
+            if worker.has_returned or not self.roster.has_trained:
+                self._is_finishing, self._last_call = True, worker.call
+                return
         loss = describe_exit(worker, end)
         if end.status:  # One that leaves in good order may have peers that are still in their last call.
             self.roster.give_up_generation(worker, "was lost")
@@ -105,11 +113,15 @@ class Director:
         """Act on all that has happened."""
         roster, now = self.roster, self._clock()
         if self.is_ending:
-            roster.retire_leavers(everybody=True)
+            roster.retire_leavers(now, everybody=True)
             return
-        self._let_go()
+        self._end_lingerers(now)
+        self._let_go(now)
+        if self.is_ending:
+            return
         if self._is_everybody_gone():
-            if not any(worker.holds_state for worker in roster.workers.values()):  # Else it writes a checkpoint.
+            is_saving = any(worker.holds_state for worker in roster.workers.values())
+            if self._is_finishing or not is_saving:
                 self.end(self._last_word())
             return
         self._hire(now)
@@ -124,16 +136,29 @@ class Director:
         elif ranked := roster.propose():
             self._regroup(ranked)
 
-    def _let_go(self) -> None:
+    def _end_lingerers(self, now: float) -> None:
+        for worker in [worker for worker in self.roster.workers.values() if worker.must_exit_by <= now]:
+            self._crew.say(f"killing {worker}: it is out of the job, but its process does not end.")
+            self._crew.kill(worker)
+            self.note_exit(Exit(worker.number, 1))
+
+    def _let_go(self, now: float) -> None:
         roster = self.roster
         for host, group in by_host(worker for worker in roster.active if not worker.is_preempted).items():
             for index, worker in enumerate(sorted(group, key=lambda worker: (not worker.holds_state, worker.slot))):
                 worker.is_surplus = index >= self.slots.capacity(host)
+        staying = sorted((worker for worker in roster.active if not worker.is_going), key=lambda w: w.rank is None)
+        for worker in staying[self._terms.most :]:  # They were started for slots whose withdrawal was taken back.
+            worker.is_surplus = True
+        for worker in roster.waiting:
+            if self._is_finishing and worker.holds_state and worker.call > self._last_call:
+                self._crew.say(f"ending {worker}: its script goes on training after the job's has ended.")
+                self._dismiss(worker)
         for worker in roster.active:
             is_too_late = self._is_finishing and not worker.is_founder
             if worker.rank is None and not worker.holds_state and (worker.is_surplus or is_too_late):
                 self._dismiss(worker)
-        for worker in roster.retire_leavers():
+        for worker in roster.retire_leavers(now):
             self._crew.say(f"{worker} leaves: {'it got SIGTERM' if worker.is_preempted else 'its slot is withdrawn'}.")
 
     def _dismiss(self, worker: Worker) -> None:
@@ -162,10 +187,12 @@ class Director:
         free = self.slots.free(now)
         if self._is_finishing or not free or (not self._has_begun and free < self._terms.first):
             return
-        self._has_begun, self._short_since = True, self._short_since if self._has_begun else None
+        is_first = not self._has_begun
+        if is_first:
+            self._has_begun, self._short_since = True, None
         roster = self.roster
         wanted = self._terms.most - sum(not worker.is_going for worker in roster.active)
-        hired = [Worker(next(self._numbers), *place, not roster.generation) for place in self.slots.take(wanted)]
+        hired = [Worker(next(self._numbers), *place, is_first) for place in self.slots.take(wanted)]
         roster.workers.update({worker.number: worker for worker in hired})
         for worker in hired:
             self._crew.start(worker)
@@ -236,10 +263,14 @@ class Director:
         if not roster.generation:
             self._align_slots(ranked)
         else:
+            for loss in self._judge.losses:
+                if loss.end and loss.end.status == 0:
+                    self._crew.say(loss.failure.text)
             joined = [str(worker.number) for worker in ranked if worker.rank is None]
             news = f" New: worker{'s' * (len(joined) > 1)} {', '.join(joined)}." if joined else ""
             self._crew.say(f"going on with {_count(len(ranked), 'rank')}; rank 0 is worker {ranked[0].number}.{news}")
         self._judge.losses.clear()
+        self._finishers.clear()
         self._short_since = None
         roster.seat(ranked)
 
@@ -247,9 +278,9 @@ class Director:
         """Each chooses its GPU by its first local rank, which differs from its slot if a founder has failed."""
         placements = place(founders)
         for host, group in by_host(founders).items():
-            self.slots.move(host, {worker.slot: placements[worker].local_rank for worker in group})
-            for worker in group:
-                worker.slot = placements[worker].local_rank
+            changes = self.slots.renumber(host, {worker.slot: placements[worker].local_rank for worker in group})
+            for worker in by_host(self.roster.workers.values())[host]:
+                worker.slot = changes.get(worker.slot, worker.slot)
 
 
 def _count(number: int, noun: str) -> str:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from halay._launch.blame import Exit, Failure, exit_code
 from halay._launch.elastic.workers import Worker
 
-# Recoveries in a row that bring no new commit: with the same workers as before, and with any.
+# Recoveries in a row that bring no progress: with the same workers as before, and with any.
 _FUTILE_RETRIES = 3
 _FUTILE_RECOVERIES = 20
 
@@ -35,7 +35,7 @@ def describe_exit(worker: Worker, end: Exit) -> Loss:
     if end.status == 0:
         text += " while the job still needed it"
     elif worker.error:
-        text += f", after {worker.error['text'].splitlines()[0]}".removesuffix(".")
+        text += f", after {worker.error.splitlines()[0]}".removesuffix(".")
     witness = worker.number if end.status not in (0, -signal.SIGKILL) else None
     return Loss(Failure(exit_code(end.status) or 1, f"{text}.", witness), worker, end)
 
@@ -44,25 +44,29 @@ class Judge:
     def __init__(self, reset_limit: int | None) -> None:
         self.losses: list[Loss] = []  # Since the present generation began.
         self._reset_limit = reset_limit
-        self._commit = -1
+        self._progress = 0
         self._futile_retries = self._futile_recoveries = 0
-        self._last_error: tuple[int, int] | None = None  # Its generation and commit.
+        self._last_error: tuple[int, int] | None = None  # Its generation, and the progress until then.
 
     @property
     def cause(self) -> Loss | None:
         """A worker that failed for the loss of another may have exited sooner than that one."""
         gone = {loss.worker.number for loss in self.losses if loss.worker}
-        return min(self.losses, key=lambda loss: bool(loss.end and loss.end.lost in gone), default=None)
+
+        def innocence(loss: Loss) -> tuple[bool, bool]:
+            return (loss.end.lost in gone, loss.end.status == 0) if loss.end else (False, False)
+
+        return min(self.losses, key=innocence, default=None)
 
     def note(self, loss: Loss, generation: int) -> Failure | None:
         """An error on one worker may be its hardware's. If it comes again with no progress made, it is the script's."""
         self.losses.append(loss)
-        if loss.worker is None or loss.worker.error is None:
-            return None
-        earlier, commit = self._last_error, loss.worker.error["commit"]
-        self._last_error = (generation, commit)
-        if earlier and generation > earlier[0] and commit <= earlier[1]:
-            return loss.because("that is the second error with no new commit in between, so the job is not retried.")
+        worker = loss.worker
+        if worker is None or not worker.error or not (worker.holds_state or worker.is_founder):
+            return None  # Newcomers that cannot join cost only their slots.
+        earlier, self._last_error = self._last_error, (generation, worker.progress)
+        if earlier and generation > earlier[0] and worker.progress <= earlier[1]:
+            return loss.because("that is the second error with no progress in between, so the job is not retried.")
         return None
 
     def before_reset(self, resets: int, before: Sequence[Worker], after: Sequence[Worker]) -> Failure | None:
@@ -70,19 +74,20 @@ class Judge:
             return self._blame(
                 f"the job's workers have changed more often than --reset-limit {self._reset_limit} allows."
             )
-        commit, self._commit = self._commit, after[0].report["commit"]
-        troubles = [worker.report["trouble"] for worker in after if worker.report["trouble"]]
-        if self._commit > commit or not troubles:
+        earlier, self._progress = self._progress, max(worker.progress for worker in after)
+        if self._progress > earlier:
             self._futile_retries = self._futile_recoveries = 0
+        troubled = [worker for worker in after if worker.report["trouble"]]
+        if self._progress > earlier or not troubled:
             return None
         self._futile_recoveries += 1
         self._futile_retries = self._futile_retries + 1 if set(before) == set(after) else 0
         if self._futile_retries < _FUTILE_RETRIES and self._futile_recoveries < _FUTILE_RECOVERIES:
             return None
         # The one that gave up first is the likeliest cause.
-        first = min((worker for worker in after if worker.report["trouble"]), key=lambda worker: worker.waits_since)
+        first = min(troubled, key=lambda worker: worker.waits_since)
         return self._blame(
-            f"the job has failed {self._futile_recoveries} times in a row with no new commit, so it is not retried. "
+            f"the job has failed {self._futile_recoveries} times in a row with no progress, so it is not retried. "
             f"The last error of {first} was: {first.report['trouble']}"
         )
 

@@ -10,6 +10,9 @@ from halay._launch.elastic.workers import Worker, by_host, in_rank_order, place
 
 # Each change of size interrupts training, so a newcomer waits this long for others that are still starting.
 _COMPANY_SECONDS = 5.0
+# The time that a worker has to exit once its script has been cut short, and once it has been told to leave.
+_EXIT_SECONDS = 10.0
+_LEAVING_SECONDS = 600.0
 
 
 class Roster:
@@ -29,7 +32,7 @@ class Roster:
     @property
     def members(self) -> list[Worker]:
         """Those without whom the next generation cannot begin."""
-        return [worker for worker in self.active if worker.rank is not None or not self.generation]
+        return [worker for worker in self.active if self.is_member(worker)]
 
     @property
     def waiting(self) -> list[Worker]:
@@ -39,10 +42,14 @@ class Roster:
     def holders(self) -> list[Worker]:
         return [worker for worker in self.active if worker.holds_state]
 
+    def is_member(self, worker: Worker) -> bool:
+        return worker.rank is not None or (worker.is_founder and not self.generation)
+
     def hear(self, worker: Worker, message: Message, now: float) -> None:
         worker.is_preempted |= bool(message.get("leaving"))
         if "card" in message:
             worker.card, worker.report, worker.waits_since = message["card"], message["report"], now
+            worker.call, worker.progress = worker.report["call"], worker.report["progress"]
             worker.is_asked_for_door = False
             if worker.report["trouble"]:
                 self.give_up_generation(worker, "failed")
@@ -50,9 +57,12 @@ class Roster:
             worker.card = message["door"]
         elif "synced" in message:
             worker.holds_state = worker.is_training = self.has_trained = True
-            worker.error = None
+            worker.error = ""
         elif "returned" in message:
             worker.is_training, worker.error = False, message["returned"]
+            worker.call, worker.progress = message["call"], message["progress"]
+        elif "ended" in message and (worker.error or worker.is_dismissed):
+            worker.must_exit_by = now + _EXIT_SECONDS
 
     def give_up_generation(self, culprit: Worker, how: str) -> None:
         """End every wait of the members, who may not hear of the loss by themselves. `how` follows "rank 1"."""
@@ -75,20 +85,20 @@ class Roster:
     def stand_newcomers_aside(self) -> None:
         """Only in a script that uses elastic.run, where they come back for a seat."""
         fresh = [worker for worker in self.waiting if worker.report["is_first_call"] and not worker.is_going]
-        if fresh and self.has_trained:
+        if fresh and (self.has_trained or any(worker.call for worker in self.members)):
             placements = self.expected_placements()
             for worker in fresh:
                 worker.card = None
                 self._send(worker, {"aside": vars(placements[worker])})
 
-    def retire_leavers(self, *, everybody: bool = False) -> list[Worker]:
+    def retire_leavers(self, now: float, *, everybody: bool = False) -> list[Worker]:
         """The last one that holds the state first hands it over, if it can, and else writes it to disk."""
         retired = []
         for worker in sorted(self.waiting, key=lambda worker: worker.claim):
             if worker.is_going or everybody:
                 is_last = worker.holds_state and len(self.holders) == 1
                 if everybody or not is_last or (worker.is_preempted and not self._ready_newcomers()):
-                    worker.is_dismissed = True
+                    worker.is_dismissed, worker.must_exit_by = True, now + _LEAVING_SECONDS
                     retired.append(worker)
                     self._send(worker, {"retire": True, "save": is_last or (everybody and worker.rank == 0)})
         return retired
@@ -137,4 +147,5 @@ class Roster:
             self._send(worker, {"seat": seat, "generation": self.generation, "workers": numbers})
 
     def _ready_newcomers(self) -> list[Worker]:
-        return [worker for worker in self.waiting if worker.rank is None and not worker.is_going]
+        joining = [worker for worker in self.waiting if worker.rank is None and not worker.is_going]
+        return [worker for worker in joining if not worker.report["is_first_call"]]

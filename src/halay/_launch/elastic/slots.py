@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 
 # Workers that fail this often in a row, before they have joined, will not do better in that slot.
 _FALSE_STARTS = 3
+# The shortest cool-down range for a host that has failed, each retry of which is a login.
+_HOST_COOLDOWN = (1.0, 10.0)
 
 
 @dataclass
@@ -63,18 +65,20 @@ class Slots:
             taken += [(name, slot) for slot in slots]
         return taken
 
-    def move(self, name: str, slots: Mapping[int, int]) -> None:
-        """Renumber the slots in use. Any blacklisted one keeps the number that is left over."""
-        host = self._hosts[name]
-        spare = set(slots) - set(slots.values())
-        host.used = host.used - set(slots) | set(slots.values())
-        for slot in set(host.blocked_until) & host.used:
-            host.blocked_until[spare.pop()] = host.blocked_until.pop(slot)
+    def renumber(self, name: str, wanted: Mapping[int, int]) -> dict[int, int]:
+        """Give some slots new numbers, and those that had them the ones left over. Returns all the changes."""
+        host, old, new = self._hosts[name], set(wanted), set(wanted.values())
+        changes = {**wanted, **dict(zip(sorted(new - old), sorted(old - new), strict=True))}
+        host.used = {changes.get(slot, slot) for slot in host.used}
+        host.blocked_until = {changes.get(slot, slot): until for slot, until in host.blocked_until.items()}
+        return changes
 
     def release(self, name: str, slot: int) -> None:
         self._hosts[name].used.discard(slot)
 
-    def block(self, name: str, slot: int, now: float, *, is_false_start: bool = False) -> None:
+    def block(
+        self, name: str, slot: int, now: float, *, is_false_start: bool = False, is_host_down: bool = False
+    ) -> None:
         """Release a slot, and keep it empty for the cool-down, which doubles with each failure."""
         host = self._hosts[name]
         host.used.discard(slot)
@@ -83,7 +87,7 @@ class Slots:
             return
         seconds = math.inf
         if self._cooldown and host.false_starts[slot] < _FALSE_STARTS:
-            least, most = self._cooldown
+            least, most = map(max, self._cooldown, _HOST_COOLDOWN) if is_host_down else self._cooldown
             seconds = min(most, least * 2 ** min(host.failures[slot], 32))
         host.failures[slot] += 1
         host.blocked_until[slot] = now + seconds
@@ -92,4 +96,4 @@ class Slots:
         """Of a host that has failed as a whole."""
         if host := self._hosts.get(name):
             for slot in list(itertools.islice(host.unused(), max(0, host.room))):
-                self.block(name, slot, now)
+                self.block(name, slot, now, is_host_down=True)

@@ -1,5 +1,6 @@
 """What the roster knows of each worker, and how it ranks them."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ class Worker:
     number: int
     host: str
     slot: int
-    is_founder: bool  # It was started before the first generation, which waits for it.
+    is_founder: bool  # It is one of the first, for whom the first generation waits.
     # While it waits for a seat: its card, since when, and what it says of its last generation.
     card: Message | None = None
     waits_since: float = 0.0
@@ -22,7 +23,11 @@ class Worker:
     rank: int | None = None  # In the present generation.
     holds_state: bool = False
     is_training: bool = False  # It is inside the elastic function.
-    error: Message | None = None  # What came out of that function.
+    error: str = ""  # What came out of that function.
+    # As it last reported them: the number of that function's call, and the job's progress.
+    call: int = 0
+    progress: int = 0
+    must_exit_by: float = math.inf
     is_preempted: bool = False
     is_surplus: bool = False  # Its slot is no longer offered.
     is_dismissed: bool = False  # It has been told to leave, or has been killed.
@@ -35,9 +40,13 @@ class Worker:
         return self.is_preempted or self.is_surplus
 
     @property
-    def claim(self) -> tuple[bool, int, int]:
+    def has_returned(self) -> bool:
+        return self.holds_state and not self.is_training and not self.error
+
+    @property
+    def claim(self) -> tuple[bool, bool, int, int, int]:
         """The greatest holds the state to go on from."""
-        return self.holds_state, self.report.get("commit", -1), -self.number
+        return self.holds_state, self.rank is not None, self.call, self.report.get("commit", -1), -self.number
 
 
 def by_host(workers: Iterable[Worker]) -> dict[str, list[Worker]]:
