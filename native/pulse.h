@@ -16,7 +16,7 @@ int pulse_serve(int socket, bool is_listener);
 void pulse_set_rank(int rank);
 /* `handler` is called with `signal`, which is never sent, and writes the stacks to `file`. */
 void pulse_dump_with(void (*handler)(int), int signal, int file);
-/* In a forked child, which has no such thread. */
+/* In a forked child, which has no such thread. Its copies of the sockets would outlive an exec of the rank. */
 void pulse_forget(void);
 
 #endif

@@ -53,6 +53,16 @@ def find_jobs() -> list[JobAccount]:
 
 def _ask(name: str, numbers: set[int]) -> JobAccount | None:
     try:
+        return _ask_desk_or_ranks(name, numbers)
+    except (ValueError, TypeError, KeyError):
+        notice("a job is left out, as its answer cannot be read. Use the `halay` of the version that it runs.")
+    except OSError as error:
+        notice(f"a job is left out, as it could not be asked: {error}")
+    return None
+
+
+def _ask_desk_or_ranks(name: str, numbers: set[int]) -> JobAccount | None:
+    try:
         if job := desk.ask(name):
             return job
     except TimeoutError:
@@ -117,7 +127,7 @@ def _operation(account: Account) -> str | None:
 
 
 def _where(account: Account) -> str | None:
-    if account.state is State.EXITED:
+    if account.state in (State.EXITED, State.BUSY) and account.note:
         return account.note
     frame = next((frame for frame in reversed(account.stack) if is_users(frame)), None)
     frame = frame or next(reversed(account.stack), None)

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import faulthandler
+import functools
 import json
 import os
 import select
@@ -15,11 +16,11 @@ from collections.abc import Collection, Iterator
 from typing import Protocol
 
 from halay import _native
-from halay._config import THREAD_NAME
 from halay._diagnosis import stacks
 from halay._diagnosis.account import Account, Call, State
 from halay._diagnosis.pulse import ENDED, UNSEATED
 from halay._diagnosis.sockets import Address, accept_all, listen
+from halay._diagnosis.threads import start_unseen
 
 _REQUEST_SECONDS = 1.0
 _BORROWED_SIGNAL = signal.SIGRTMAX - 9
@@ -27,6 +28,8 @@ _MAX_CALLS = 256
 _MAX_WORDS = 32
 _NAME_CHARACTERS = 200
 _ACCOUNT_BYTES = 60 * 1024
+
+_Identity = tuple[int, int]
 
 
 class Subject(Protocol):
@@ -45,7 +48,8 @@ class Presence:
         self.meeting: Call | None = None  # While this rank is in init(), or is adding a process set.
         self.meeting_numbers: Collection[int] = ()  # Whom it meets, unless that is everybody.
         self._host = ""
-        self._descriptors: list[int] = []
+        # With the identity of each, since a script may close them all and get their numbers again.
+        self._descriptors: dict[int, _Identity | None] = {}
         self._subject: Subject | None = None
         self._rank: int | None = None
         self._first_seated_at: float | None = None
@@ -53,18 +57,20 @@ class Presence:
         self._waited = 0.0  # In meetings, and in sessions that have ended.
 
     def appear(self, address: Address, host: str) -> None:
-        """It does nothing if this process has an address, or if another has this one."""
-        if self.address is not None:
+        """It does nothing if this process answers at an address, or if another has this one."""
+        if self.address is not None and all(_identify(each) == known for each, known in self._descriptors.items()):
             return
-        with contextlib.suppress(OSError), contextlib.ExitStack() as on_error:
+        self._withdraw()
+        with contextlib.suppress(OSError, RuntimeError), contextlib.ExitStack() as on_error:
             voice, pulse = (on_error.enter_context(listen(name)) for name in (address.voice, address.pulse))
             self._lend_stacks()
             _native.serve_pulse(pulse.fileno(), True)
             on_error.pop_all()
             self.address, self._host = address, host
             # Not as objects, which Python would close while the threads still use them.
-            self._descriptors += [pulse.detach(), voice.detach()]
-            threading.Thread(target=self._serve, args=self._descriptors[-1:], name=THREAD_NAME, daemon=True).start()
+            self._keep(pulse.detach())
+            descriptor = self._keep(voice.detach())
+            start_unseen(functools.partial(self._serve, descriptor, self._descriptors[descriptor]))
 
     @contextlib.contextmanager
     def attending(self, subject: Subject) -> Iterator[None]:
@@ -98,24 +104,32 @@ class Presence:
 
     def forget(self) -> None:
         """In a forked child, which must not keep its parent's names alive."""
-        for descriptor in self._descriptors:
-            with contextlib.suppress(OSError):
-                os.close(descriptor)
+        self._withdraw()
         vars(self).update(vars(Presence()))
+
+    def _keep(self, descriptor: int) -> int:
+        self._descriptors[descriptor] = _identify(descriptor)
+        return descriptor
+
+    def _withdraw(self) -> None:
+        self.address = None
+        while self._descriptors:
+            descriptor, identity = self._descriptors.popitem()
+            if _identify(descriptor) == identity:
+                os.close(descriptor)
 
     def _lend_stacks(self) -> None:
         """faulthandler's signal handler is the one public way to the stacks that needs no GIL."""
-        self._descriptors.append(file := os.memfd_create("stacks", os.MFD_CLOEXEC))
+        file = self._keep(os.memfd_create("stacks", os.MFD_CLOEXEC))
         faulthandler.unregister(_BORROWED_SIGNAL)  # A forked child has its parent's.
         _native.dump_stacks_with(faulthandler.register, _BORROWED_SIGNAL, file)
 
-    def _serve(self, descriptor: int) -> None:
-        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    def _serve(self, descriptor: int, identity: _Identity | None) -> None:
         poller = select.poll()
         poller.register(descriptor, select.POLLIN)
-        while not poller.poll()[0][1] & select.POLLNVAL:
+        while poller.poll() and _identify(descriptor) == identity:
             listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK, 0, descriptor)
-            callers = accept_all(listener)
+            callers = accept_all(listener, at_most=1)  # Many may have come while the GIL was held.
             listener.detach()
             for caller in callers:
                 with caller, contextlib.suppress(OSError, ValueError):
@@ -135,7 +149,8 @@ class Presence:
             subject.abort_for_frozen(request["frozen"])
 
     def _account(self) -> Account:
-        assert self.address is not None
+        if (address := self.address) is None:
+            raise ConnectionError
         subject, meeting, now = self._subject, self.meeting, time.monotonic()
         calls = [*filter(None, [meeting]), *(subject.open_calls() if subject else [])]
         known = sorted(calls, key=lambda call: not call.is_blocking)[:_MAX_CALLS]
@@ -155,13 +170,21 @@ class Presence:
         known = [call._replace(name=shorten(call.name)) for call in known]
         stack = stacks.locate(threads)
         command = [shorten(word) for word in sys.orig_argv[:_MAX_WORDS]]
-        number, pid = self.address.number, os.getpid()
+        number, pid = address.number, os.getpid()
         return Account(number, self._host, state, pid, self._rank, known, share, stack, note, command)
 
 
 def shorten(call: str) -> str:
     half = _NAME_CHARACTERS // 2
     return call if len(call) <= _NAME_CHARACTERS else f"{call[:half]}...{call[-half:]}"
+
+
+def _identify(descriptor: int) -> _Identity | None:
+    try:
+        status = os.fstat(descriptor)
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino
 
 
 def _dump_stacks() -> bytes:

@@ -6,9 +6,12 @@ itself frozen or starved doesn't count.
 
 import contextlib
 import fcntl
+import os
+import resource
 import socket
 import struct
 import termios
+from collections.abc import Iterator
 from pathlib import Path
 
 from halay._diagnosis.sockets import Address, Peer, connect
@@ -21,6 +24,9 @@ UNSEATED, ENDED = -1, -2
 
 _TICK_SECONDS = 0.5
 _LEAST_TICK_SECONDS = 0.05
+_PROCESSES = Path("/proc")
+_EXITING_FLAG = 0x4  # The kernel's PF_EXITING.
+_DESCRIPTORS_TO_ANSWER = 2
 
 
 def tick_seconds(limit: float) -> float:
@@ -34,7 +40,7 @@ class Pulse:
         self._socket, self.pid = peer
         self._socket.setblocking(False)
         self.silent_ticks = 0
-        self.has_ended = False
+        self.has_ended = self._has_answered = False
         self.rank: int | None = None
         self._ping()
 
@@ -46,7 +52,7 @@ class Pulse:
         except OSError:
             self.has_ended = True
         else:
-            self.silent_ticks, self.has_ended = 0, not answer
+            self.silent_ticks, self.has_ended, self._has_answered = 0, not answer, True
             self.rank = read_rank(answer)
             self._drain()
         self._ping()
@@ -68,7 +74,7 @@ class Pulse:
 
     def _has_excuse(self) -> bool:
         if self._socket.family == socket.AF_UNIX:
-            return could_answer_later(self.pid)
+            return could_answer_later(self.pid) or (not self._has_answered and lacks_descriptors(self.pid))
         # The other host's kernel has not acknowledged the last ping, so it is the network that is silent.
         return any(fcntl.ioctl(self._socket, termios.TIOCOUTQ, bytes(4)))
 
@@ -86,24 +92,33 @@ def could_answer_later(pid: int) -> bool:
     """Whether a silent process waits for a core, or is on its way out, which takes long for a large one."""
     if not pid:
         return False
-    states = _thread_states(pid)
-    if "R" in states or states <= {"Z", "X"}:
+    threads = list(_threads(pid))
+    if any(state == "R" for state, _ in threads) or all(flags & _EXITING_FLAG for _, flags in threads):
         return True
     with contextlib.suppress(OSError):
-        return b"CoreDumping:\t1" in Path(f"/proc/{pid}/status").read_bytes()
+        return b"CoreDumping:\t1" in (_PROCESSES / f"{pid}/status").read_bytes()
     return True
 
 
 def is_stopped(pid: int) -> bool:
     """By a signal or a debugger. It is all that can be told of a process that has not imported Halay."""
-    states = _thread_states(pid)
+    states = {state for state, _ in _threads(pid)}
     return bool(states) and states <= {"T", "t"}
 
 
-def _thread_states(pid: int) -> set[str]:
-    states = set()
+def lacks_descriptors(pid: int) -> bool:
+    """Whether a process that runs has too few left to take a call."""
     with contextlib.suppress(OSError):
-        for task in Path(f"/proc/{pid}/task").iterdir():
+        limit, _ = resource.prlimit(pid, resource.RLIMIT_NOFILE)
+        used = sum(int(name) < limit for name in os.listdir(_PROCESSES / f"{pid}/fd"))
+        return limit - used < _DESCRIPTORS_TO_ANSWER and not is_stopped(pid)
+    return False
+
+
+def _threads(pid: int) -> Iterator[tuple[str, int]]:
+    """The state and the flags of each."""
+    with contextlib.suppress(OSError):
+        for task in (_PROCESSES / f"{pid}/task").iterdir():
             with contextlib.suppress(OSError, IndexError):
-                states.add(chr((task / "stat").read_bytes().rpartition(b") ")[2][0]))
-    return states
+                fields = (task / "stat").read_bytes().rpartition(b") ")[2].split()
+                yield fields[0].decode(), int(fields[6])

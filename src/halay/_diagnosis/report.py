@@ -74,6 +74,8 @@ def _how_present(call: Call, account: Account) -> str:
 
 
 def _why_missing(account: Account) -> str:
+    if account.state is State.BUSY and account.note:
+        return f"slow: {account.note}"
     if account.state in _BY_STATE:
         return _BY_STATE[account.state]
     if account.state is State.EXITED:

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import math
 import os
 import re
 import socket
@@ -54,11 +55,11 @@ def listen(name: str) -> socket.socket:
     return listener
 
 
-def accept_all(listener: socket.socket) -> list[socket.socket]:
+def accept_all(listener: socket.socket, at_most: float = math.inf) -> list[socket.socket]:
     """This user's callers that are queued."""
-    callers = []
+    callers: list[socket.socket] = []
     with contextlib.suppress(OSError):
-        while True:
+        while len(callers) < at_most:
             connection, _ = listener.accept()
             if peer := _if_same_user(connection):
                 callers.append(peer.socket)

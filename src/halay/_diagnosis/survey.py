@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 from halay._diagnosis import stacks
 from halay._diagnosis.account import Account, State
-from halay._diagnosis.pulse import DUMP, ENDED, RANK, could_answer_later, is_stopped, read_rank
+from halay._diagnosis.pulse import DUMP, ENDED, RANK, could_answer_later, is_stopped, lacks_descriptors, read_rank
 from halay._diagnosis.sockets import Address, Peer, connect
 
 _ANSWER_SECONDS = 1.0
@@ -41,6 +41,8 @@ def survey(job: str, numbers: Iterable[int], host: str) -> dict[int, Account]:
         silent = Account(address.number, host, State.FROZEN, pid or None)
         if answers.get(address):
             accounts[address.number] = Account.from_json(json.loads(answers[address]))
+        elif lacks_descriptors(pid):
+            accounts[address.number] = silent._replace(state=State.BUSY, note="has run out of file descriptors")
         elif dumps.get(address):
             accounts[address.number] = _from_dump(silent, dumps[address])
         elif address in stopped or (address in pulses and address not in dumps):

@@ -24,7 +24,8 @@ def appear_on_import() -> None:
     """So that a rank which is slow to call init() can say where it is."""
     with contextlib.suppress(ValueError):  # init() reports bad settings.
         settings = read_settings()
-        if key := _key_of(settings):
+        # Nobody waits for a lone rank, and each child that it spawns would pass for a job.
+        if (settings.launcher is Launcher.HALAY or settings.placement.size > 1) and (key := _key_of(settings)):
             presence.appear(Address(job_name(key), _number_of(settings)), settings.placement.hostname)
 
 

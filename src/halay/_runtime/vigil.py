@@ -15,13 +15,14 @@ import time
 from collections.abc import Callable
 
 from halay import _native
-from halay._config import FREEZE_ADVICE, THREAD_NAME
+from halay._config import FREEZE_ADVICE
 from halay._control.door import ANSWER_SECONDS, CHECK_SECONDS, Door, call
 from halay._control.seating import tree_neighbours
 from halay._diagnosis.presence import presence
 from halay._diagnosis.pulse import Pulse, find_pulse, tick_seconds
 from halay._diagnosis.sockets import Address, Peer
 from halay._diagnosis.survey import announce_freeze
+from halay._diagnosis.threads import start_unseen
 from halay._errors import HorovodInternalError, notice
 from halay._plan.members import Members
 from halay._request import Payloads
@@ -44,7 +45,8 @@ class Vigil:
         self._pulses: dict[int, Pulse] = {}
         self._here: dict[int, Address] = {}  # The other ranks of this host.
         self._is_over = threading.Event()
-        self._thread = threading.Thread(target=self._watch, name=THREAD_NAME, daemon=True)
+        self._has_stopped_watching: threading.Event | None = None
+        self._answered: list[socket.socket] = []  # Copies of the connections on which other hosts ping this rank.
 
     def start(self, hosts: JobHosts | None, exchange: Callable[[bytes], Payloads]) -> list[Address | None]:
         """Every rank calls it. It returns where each answers."""
@@ -61,13 +63,16 @@ class Vigil:
             if pulse := find_pulse(self._here[rank]):
                 self._pulses[rank] = pulse
         if self._arrival.settings.heartbeat_seconds < math.inf:
-            self._thread.start()
+            self._has_stopped_watching = start_unseen(self._watch)
         return addresses
 
     def close(self) -> None:
         self._is_over.set()
-        if self._thread.is_alive():
-            self._thread.join()
+        if self._has_stopped_watching:
+            self._has_stopped_watching.wait()
+        for connection in self._answered:  # Another host cannot tell a slow exit from a freeze.
+            with connection, contextlib.suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
         for pulse in self._pulses.values():
             pulse.close()
 
@@ -99,7 +104,8 @@ class Vigil:
         if pings:
             self._pulses[rank] = Pulse(Peer(close_in_children(connection), 0))
         else:
-            _native.serve_pulse(connection.detach(), False)
+            self._answered.append(close_in_children(connection))
+            _native.serve_pulse(os.dup(connection.fileno()), False)
 
     def _watch(self) -> None:
         limit = self._arrival.settings.heartbeat_seconds
