@@ -1,7 +1,7 @@
-"""A worker that fits a line with the framework that is named: `framework_trainer.py FRAMEWORK FOLDER`.
+"""A worker that fits a line with the framework that is named: `framework_trainer.py FRAMEWORK FOLDER [calm]`.
 
-Worker 0 traces its step alone, waits at one step for a newcomer, and kills itself at a later one. Each step takes the
-same rows at any size, so the result must be `reference()`.
+Worker 0 traces its step alone, waits at one step for a newcomer, and kills itself at a later one, unless it is calm.
+Each step takes the same rows at any size, so the result must be `reference()`.
 """
 
 import json
@@ -46,6 +46,8 @@ def start():
 
 def before(step):
     report(step=int(step), size=job.size())
+    if "calm" in sys.argv[3:]:
+        return
     if worker == 0 and step == JOIN_STEP and job.size() == 1:
         signpost.touch()
         while not membership.is_change_pending():

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import sys
 
 import numpy as np
@@ -13,11 +14,12 @@ from tests.keras.flavours import ALL, environment
 from tests.pool import ROOT
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.mark.parametrize(
+each_framework = pytest.mark.parametrize(
     ("framework", "flavour"), [("tensorflow", "tensorflow"), ("jax", "jax"), *(("keras", name) for name in ALL)]
 )
+
+
+@each_framework
 def test_a_newcomer_finishes_what_a_killed_worker_began(tmp_path, framework, flavour):
     hosts, variables = HostList(tmp_path, "localhost:1"), os.environ | environment(flavour)
     flags = ["-np", 1, "--max-np", 2, *hosts.flags, "--checkpoint-dir", tmp_path / "checkpoints"]
@@ -40,6 +42,19 @@ def test_a_newcomer_finishes_what_a_killed_worker_began(tmp_path, framework, fla
         again.event(event="started")
         assert again.event(event="done")["weights"] == done["weights"]
         assert again.wait() == 0 and not any("step" in event for event in again.events), again.output
+
+
+@each_framework
+def test_version_1_stays_readable(tmp_path, framework, flavour):
+    """Each fixture was left by two ranks that were killed in the middle of training."""
+    name = f"keras_{flavour}" if framework == "keras" else framework
+    folder = shutil.copytree(ROOT / "tests/elastic/fixtures" / name, tmp_path / "checkpoints")
+    command = [sys.executable, trainer.__file__, framework, tmp_path, "calm"]
+    with elastic_job("-np", 1, "--checkpoint-dir", folder, *command, env=os.environ | environment(flavour)) as job:
+        done = job.event(event="done")
+        assert job.wait() == 0, job.output
+    assert min(event["step"] for event in job.events if "step" in event) >= 4
+    np.testing.assert_allclose(done["weights"], trainer.reference(), atol=1e-5)
 
 
 def test_the_example_outlives_a_worker():

@@ -1,6 +1,9 @@
 """JaxState, and compiled functions that outlive a change of rank and size."""
 
 import contextlib
+import os
+import time
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -122,3 +125,19 @@ def test_what_was_traced_alone_is_right_with_peers_or_raises():
     assert gathered(x).tolist() == [2, 4] and gradient(x) == 1 - hvd.rank() and update(x) == 1.5
     with pytest.raises(Exception, match="compiled for rank 0 of 1"), hvd.synchronized():
         ahead(x)
+
+
+@pytest.mark.slow
+@pytest.mark.ranks(2)
+def test_a_stall_in_a_compiled_step_keeps_its_report():
+    rank = hvd.rank()
+    step = jax.jit(lambda x: hvd.allreduce(x, name="late"))
+    hvd.shutdown()
+    with mock.patch.dict(os.environ, HOROVOD_STALL_SHUTDOWN_TIME_SECONDS="1" if rank == 0 else "0"):
+        hvd.init()
+    try:
+        with pytest.raises(hvd.HorovodInternalError, match=r"\n  rank 1 \(" if rank == 0 else None):
+            hvd.elastic.run(lambda state: time.sleep(3 * rank) or step(1.0))(hvd.elastic.JaxState())
+    finally:
+        hvd.shutdown()
+        hvd.init()

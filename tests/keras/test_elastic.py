@@ -145,7 +145,9 @@ def test_an_interruption_changes_nothing(kind):
                 hvd.elastic.run(lambda kept: None)(kept)
                 resume(kept, interrupt_at(kept, *interrupted_at))
             # Without its own sums, a newcomer in place of a survivor would change the step.
-            kept = make(1) if hvd.rank() == 1 and kind != "accumulation" else kept
+            if hvd.rank() == 1 and kind != "accumulation":
+                number, kept = kept._number, make(1)
+                kept._number = number  # A real newcomer's script would have made no other state.
         hvd.elastic.run(resume)(kept)
         return kept.model
 
@@ -261,3 +263,89 @@ def test_a_state_in_a_sessions_graph():
             kept.restore()
             assert_all_equal(model.get_weights(), network(0).get_weights())
             assert keras.backend.get_value(kept.optimizer.learning_rate) == 0.25
+
+
+@pytest.mark.slow
+@on(*ALL)
+def test_a_resumed_fit_validates_on_its_own_data():
+    kept = hvd.elastic.KerasState(compiled(sgd()), epoch=0, batch=0)
+    x, y = own(data(1))
+    with pytest.raises(HostsUpdatedInterrupt):
+        fit(kept, [interrupt_at(kept, 1, 0), *elastic_callbacks(kept)], epochs=2, validation_data=(x, y + 100))
+    hvd.elastic.run(fit)(kept, elastic_callbacks(kept), validation_data=(x, y))
+    reported = kept.model.history.history["val_loss"]
+    np.testing.assert_allclose(reported, [kept.model.evaluate(x, y, verbose=0)], rtol=1e-5)
+
+
+@pytest.mark.slow
+@on("tf_keras")
+def test_a_short_execution_that_was_interrupted_does_not_shorten_later_ones():
+    kept, seen = hvd.elastic.KerasState(compiled(sgd(), steps_per_execution=3)), []
+
+    def on_train_batch_end(self, batch, logs=None):
+        seen.append(batch)
+        if seen == [2, 3]:
+            raise HostsUpdatedInterrupt
+
+    hvd.elastic.run(fit)(kept, [callback(on_train_batch_end=on_train_batch_end)])
+    assert seen == [2, 3, 2, 3]
+
+
+@pytest.mark.slow
+@on(*ALL)
+def test_weights_pair_whichever_layers_are_frozen():
+    class Block(keras.layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = keras.layers.Dense(3), keras.layers.Dense(3)
+
+        def call(self, x):
+            return self.second(self.first(x))
+
+    block = Block()
+    kept = hvd.elastic.KerasState(keras.Sequential([keras.Input((3,)), block]))
+    committed = block.first.get_weights()
+    block.first.trainable = False
+    kept.restore()
+    assert_all_equal(block.first.get_weights(), committed)
+
+
+@pytest.mark.slow
+@on(*ALL)
+def test_a_restore_into_another_optimizer_says_so():
+    kept = hvd.elastic.KerasState(compiled(sgd(momentum=0.5)))
+    fit(kept, [])
+    kept.commit()
+    kept.model.compile(optimizer=hvd.DistributedOptimizer(keras.optimizers.Adam()), loss="mse")
+    fit(kept, [])
+    with pytest.raises(ValueError, match="Commit right after compiling"):
+        kept.restore()
+
+
+@pytest.mark.slow
+@on(*ALL)
+def test_optimizers_that_only_look_alike_are_not_synced():
+    def build(optimizer, model, layer):
+        optimizer.build(model.layers[layer].trainable_variables)
+        return hvd.elastic.KerasState(model, optimizer)
+
+    model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(3), keras.layers.Dense(3)])
+    with pytest.raises(MismatchError, match='"optimizer" is RMSprop here, and SGD there'):
+        build(keras.optimizers.RMSprop() if hvd.rank() else sgd(momentum=0.5), model, 0).sync()
+    with pytest.raises(MismatchError, match='"optimizer" updates other weights here'):
+        build(sgd(momentum=0.5), model, hvd.rank()).sync()
+
+
+@pytest.mark.slow
+@on(*ALL)
+def test_a_restore_undoes_the_assignment_of_another_model():
+    model, optimizer, other = network(0), sgd(), network(1)
+    kept = hvd.elastic.KerasState(model, optimizer)
+    kept.model, kept.optimizer = other, keras.optimizers.Adam()
+    kept.restore()
+    assert kept.model is model and kept.optimizer is optimizer
+    assert_same(other, network(1), 0)
+    kept.model = other
+    kept.commit()
+    kept.restore()
+    assert kept.model is other

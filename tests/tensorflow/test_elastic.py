@@ -1,6 +1,9 @@
 """The states, and graphs that outlive a change of rank and size."""
 
 import contextlib
+import os
+import time
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -96,6 +99,24 @@ def test_an_ended_job_is_worth_a_retry_and_the_graph_runs_in_the_next(name, jit_
     hvd.shutdown()
     hvd.init()
     assert reduce(tf.constant(float(hvd.rank()))) == 0.5
+
+
+@pytest.mark.slow
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_a_stall_in_a_graph_leaves_run_with_its_report(jit_compile):
+    rank = hvd.rank()
+    step = tf.function(lambda x: hvd.allreduce(x, name="late"), jit_compile=jit_compile)
+    hvd.shutdown()
+    with mock.patch.dict(os.environ, HOROVOD_STALL_SHUTDOWN_TIME_SECONDS="1" if rank == 0 else "0"):
+        hvd.init()
+    try:
+        with pytest.raises(hvd.HorovodInternalError, match=r"\n  rank 1 \(" if rank == 0 else None) as raised:
+            hvd.elastic.run(lambda state: time.sleep(3 * rank) or step(tf.ones(1)))(hvd.elastic.ObjectState())
+        assert "[[" not in str(raised.value) and "[Op:" not in str(raised.value)  # TensorFlow's note of the node.
+    finally:
+        hvd.shutdown()
+        hvd.init()
 
 
 def everything(x, shared, local, has_fixed_shapes):

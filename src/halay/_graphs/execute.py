@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import re
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -27,6 +28,8 @@ _CODES: tuple[tuple[type[BaseException] | tuple[type[BaseException], ...], int],
     (BaseException, 1),
 )
 _interruptions: list[BaseException] = []
+# A stall report goes on in indented lines. TensorFlow's own notes follow a tab, or are in brackets.
+_OUR_ERROR = re.compile(r"\b(MismatchError|HorovodInternalError|StallError): (.*(?:\n  .*)*)")
 
 
 def run(instruction: Instruction, frame: Frame) -> Status:
@@ -47,6 +50,13 @@ def raise_interruption() -> None:
     """After an op was cancelled: raise the KeyboardInterrupt or SystemExit that could not pass through it."""
     if _interruptions:
         raise _interruptions.pop() from None
+
+
+def our_error_in(message: str) -> HorovodInternalError | None:
+    """The failure of a collective, from the text of the framework's error that it became."""
+    if found := _OUR_ERROR.search(message):
+        return (MismatchError if found[1] == "MismatchError" else HorovodInternalError)(found[2].split(" [Op:")[0])
+    return None
 
 
 def _status_of(work: Callable[[], object]) -> Status:

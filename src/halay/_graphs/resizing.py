@@ -7,8 +7,7 @@ from halay._runtime import current, membership
 def may_have_peers() -> bool:
     """Whether a graph needs its collectives. A rank that is alone now may have company when the graph runs."""
     session = current.require_session()
-    launched = session._arrival.settings.placement.size
-    return max(session.placement.size, launched) > 1 or membership.of_this_process() is not None
+    return max(session.placement.size, session.launched_size) > 1 or membership.of_this_process() is not None
 
 
 def may_be_needed(reduction: Reduction) -> bool:

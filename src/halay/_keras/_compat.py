@@ -1,6 +1,7 @@
 """Every use of the private API of Keras 3 and tf_keras. tests/keras/test_compat.py pins each."""
 
 import inspect
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -71,6 +72,30 @@ def tf_keras_initialize_later(variables: Sequence[Any]) -> None:
 def drop_jax_state(model: Any) -> None:
     """Forget the values that fit() holds outside the variables, so that nothing writes them back."""
     model._jax_state, model._jax_state_synced = None, True
+
+
+def drop_validation_data(model: Any) -> None:
+    """After an exception, tf_keras's next fit() would validate on the data of the last."""
+    if getattr(model, "_eval_data_handler", None) is not None:
+        del model._eval_data_handler
+
+
+def execution_lengths(models: Sequence[Any]) -> list[Any]:
+    """tf_keras's variables for `steps_per_execution`. An exception in an epoch's last execution leaves one lowered."""
+    found = (getattr(model, "_steps_per_execution", None) for model in models)
+    return [variable for variable in found if hasattr(variable, "assign")]
+
+
+def weights_in_fixed_order(model: Any) -> list[Any]:
+    """A tf_keras layer lists the frozen ones last, so its order changes with `trainable`."""
+    weights = list(model.weights if hasattr(model, "weights") else model.variables)
+    if not hasattr(model, "_non_trainable_weights"):
+        return weights
+    own = (
+        weight for layer in layers_of(model) for weight in (*layer._trainable_weights, *layer._non_trainable_weights)
+    )
+    positions = {id(weight): position for position, weight in enumerate(own)}
+    return sorted(weights, key=lambda weight: positions.get(id(weight), sys.maxsize))
 
 
 def is_fitting(model: Any) -> bool:

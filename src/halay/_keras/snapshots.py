@@ -50,9 +50,7 @@ class Training(Part):
                 return f'"{name}" updates variables that are not in the state'
             if saved["sums"] and not hasattr(state_of(innermost(optimizer)), "sums_for"):
                 return f'"{name}" accumulates gradients only there'
-            values = self._values_for(optimizer, saved, variables)
-            here, there = (_numbered(f"{name} variable", found) for found in (_variables(optimizer), values))
-            if problem := shape_misfit(_shapes(here), _shapes(there)):
+            if problem := self._optimizer_misfit(name, optimizer, saved, variables):
                 return problem
         return None
 
@@ -62,6 +60,11 @@ class Training(Part):
         variables = list(weights.values())
         pairs = [(weights[name], array) for name, array in snapshot["weights"].items()]
         for name, saved in snapshot["optimizers"].items():
+            if name not in optimizers or self._optimizer_misfit(name, optimizers[name], saved, variables):
+                raise ValueError(
+                    f'The state\'s "{name}" has been replaced by another kind since the last commit, so it cannot go '
+                    "back. Commit right after compiling a model anew."
+                )
             values = self._values_for(optimizers[name], saved, variables)
             pairs += zip(_variables(optimizers[name]), values, strict=True)
             pairs += self._sums_for(optimizers[name], saved, variables)
@@ -87,7 +90,7 @@ class Training(Part):
                 found[name] = model
                 continue
             metrics = set(map(id, metric_variables(model)))
-            weights = model.weights if hasattr(model, "weights") else model.variables
+            weights = _compat.weights_in_fixed_order(model)
             found.update(
                 _numbered(f"{name} weight", [v for v in weights if hasattr(v, "assign") and id(v) not in metrics])
             )
@@ -102,6 +105,7 @@ class Training(Part):
     def _capture(self, optimizer: Any, variables: list[Any]) -> dict[str, Any]:
         read, positions = self._backend.read_all, {id(variable): index for index, variable in enumerate(variables)}
         return {
+            "kind": _kind(optimizer),
             "built_for": _built_for(optimizer, variables),
             "values": read(_variables(optimizer)),
             "sums": [
@@ -109,6 +113,16 @@ class Training(Part):
                 for sums in _sums(optimizer)
             ],
         }
+
+    def _optimizer_misfit(self, name: str, optimizer: Any, saved: Any, variables: list[Any]) -> str | None:
+        if _kind(optimizer) != saved["kind"]:
+            return f'"{name}" is {_kind(optimizer)} here, and {saved["kind"]} there'
+        built_for = _built_for(optimizer, variables)
+        if built_for and saved["built_for"] and built_for != saved["built_for"]:
+            return f'"{name}" updates other weights here than there'
+        values = self._values_for(optimizer, saved, variables)
+        here, there = (_numbered(f"{name} variable", found) for found in (_variables(optimizer), values))
+        return shape_misfit(_shapes(here), _shapes(there))
 
     def _values_for(self, optimizer: Any, saved: Any, variables: list[Any]) -> list[Any]:
         """The values for all the optimizer's variables. Either it or the saved one may not have been built."""
@@ -142,6 +156,10 @@ class Training(Part):
             values = known.get(id(sums)) or list(map(np.zeros_like, self._backend.read_all(held)))
             pairs += zip(held, values, strict=True)
         return pairs
+
+
+def _kind(optimizer: Any) -> str:
+    return type(innermost(optimizer)).__name__
 
 
 def _builder(optimizer: Any) -> Any:

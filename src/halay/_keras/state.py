@@ -6,6 +6,7 @@ from halay._elastic.object_state import ObjectState
 from halay._errors import HostsUpdatedInterrupt
 from halay._graphs import accumulation
 from halay._graphs.resizing import place
+from halay._keras import _compat
 from halay._keras.backend import Backend
 from halay._keras.distribution import innermost
 from halay._keras.elastic_callbacks import EPOCH_LENGTH
@@ -38,6 +39,8 @@ class ModelState(ObjectState):
             setattr(self, name, value)
         plain = {name: value for name, value in values.items() if name not in models | optimizers}
         self._add({**plain, EPOCH_LENGTH: None}, {"model": self._training})
+        self._committed_objects = self._objects()
+        self._execution_lengths: list[tuple[Any, Any]] = []
 
     @property
     def optimizer(self) -> Any:
@@ -48,7 +51,17 @@ class ModelState(ObjectState):
     def optimizer(self, optimizer: Any) -> None:
         self._optimizer = optimizer
 
+    def save(self) -> None:
+        super().save()
+        self._committed_objects = self._objects()
+
+    def restore(self) -> None:
+        self._assign(self._committed_objects)
+        super().restore()
+
     def on_reset(self) -> None:
+        for variable, length in self._execution_lengths:
+            self._backend.write(variable, length)
         self._forget_stale_traces()
         super().on_reset()
 
@@ -62,18 +75,27 @@ class ModelState(ObjectState):
             raise
 
     def sync(self) -> None:
-        self._backend.settle(list(self._models().values()))
+        models = list(self._models().values())
+        self._backend.settle(models)
         self._forget_stale_traces()
+        for model in models:
+            _compat.drop_validation_data(model)
+        lengths = _compat.execution_lengths(models)
+        self._execution_lengths = list(zip(lengths, self._backend.read_all(lengths), strict=True))
         held = self._training.accumulators()
         if means := accumulation.pool(self._backend.read_all(held), self._commit_number):
             self._backend.write_all(held, means)
         super().sync()
-        ObjectState.save(self)  # Rank 0's snapshot lacks what this rank keeps for itself.
+        ModelState.save(self)  # Rank 0's snapshot lacks what this rank keeps for itself.
 
     def _forget_stale_traces(self) -> None:
         if self._traced_for != place():
             self._backend.forget_traces(list(self._models().values()))
             self._traced_for = place()
+
+    def _objects(self) -> dict[str, Any]:
+        """The attributes that keep their identity. The compiled optimizer belongs to its model."""
+        return {name: getattr(self, name) for name in (*self._model_names, "_optimizer", *self._optimizer_names[1:])}
 
     def _models(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._model_names}

@@ -69,6 +69,11 @@ class Session:
     def is_aside(self) -> bool:
         return self._arrival.is_aside
 
+    @property
+    def launched_size(self) -> int:
+        """How many ranks the launcher started. The session may hold only some of them."""
+        return self._arrival.settings.placement.size
+
     def fault(self) -> tuple[int, int] | None:
         """The `Cause` and the rank behind it, once the set of all ranks has ended."""
         return self._job_fault()

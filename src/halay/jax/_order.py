@@ -4,21 +4,17 @@ Compiled calls follow each other by the token of an ordered effect. A call from 
 """
 
 import contextlib
-import re
 from collections.abc import Iterator
 from typing import NoReturn
 
 import jax
 from jax.extend.core import Effect
 
-from halay._errors import HorovodInternalError, MismatchError
-from halay._graphs.execute import raise_interruption
+from halay._graphs.execute import our_error_in, raise_interruption
 from halay.jax import _compat
 
 # Equal names pair in order. A number, taken whenever a computation happens to run, could differ between ranks.
 UNNAMED = "unnamed JAX call"
-
-_OUR_ERROR = re.compile(r"\b(MismatchError|HorovodInternalError|StallError): (.*)")
 
 
 class CollectiveEffect(Effect):
@@ -60,10 +56,9 @@ def _raise_as_ours(error: Exception) -> NoReturn:
     # A callback's failure is always INTERNAL.
     if str(error).startswith(("CANCELLED", "INTERNAL")):
         raise_interruption()
-    found = _OUR_ERROR.search(str(error))
-    if found is None:
-        raise error
-    raise (MismatchError if found[1] == "MismatchError" else HorovodInternalError)(found[2]) from None
+    if ours := our_error_in(str(error)):
+        raise ours from None
+    raise error
 
 
 def name_or_default(name: str | None) -> str:

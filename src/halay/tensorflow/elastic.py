@@ -9,8 +9,9 @@ import tensorflow as tf
 from halay._elastic import loop
 from halay._elastic.object_state import ObjectState
 from halay._elastic.state import State
-from halay._errors import MismatchError, notice
+from halay._errors import notice
 from halay._graphs import accumulation
+from halay._graphs.execute import our_error_in
 from halay._keras.state import ModelState
 from halay.tensorflow._optimizer import SUMS
 from halay.tensorflow._snapshots import Variables
@@ -31,12 +32,11 @@ def run(func: Callable[..., _Result]) -> Callable[..., _Result]:
     def attempt(*args: Any, **kwargs: Any) -> _Result:
         try:
             return func(*args, **kwargs)
-        except tf.errors.FailedPreconditionError as error:
-            # A peer that ends on it may fail the graph's other ops meanwhile, which would look like a mere loss.
-            _, found, text = error.message.partition(f"{MismatchError.__name__}: ")
-            if not found:
-                raise
-            raise MismatchError(text.splitlines()[0]) from error
+        except (tf.errors.FailedPreconditionError, tf.errors.UnknownError) as error:
+            # A peer that ends on a mismatch may fail the graph's other ops meanwhile, which would look like a loss.
+            if ours := our_error_in(error.message):
+                raise ours from error
+            raise
 
     return loop.run(attempt)
 
