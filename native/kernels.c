@@ -112,9 +112,31 @@ DEFINE_COMPLEX_PRODUCT(complex32_product, uint16_t, float, half_to_float, float_
 DEFINE_COMPLEX_PRODUCT(complex64_product, float, float, (float), (float))
 DEFINE_COMPLEX_PRODUCT(complex128_product, double, double, (double), (double))
 
+/* The same for every type. */
+static inline __attribute__((always_inline)) void reduce_bits_at(Op op, const Reduction *job, size_t at, size_t bytes) {
+    typedef uint8_t bits __attribute__((vector_size(16)));
+    bits result = {0}, value = {0};
+    memcpy(&result, job->in[0] + at, bytes);
+    for (int index = 1; index < job->count; index++) {
+        memcpy(&value, job->in[index] + at, bytes);
+        result = op == OP_AND ? result & value : op == OP_OR ? result | value : result ^ value;
+    }
+    memcpy(job->out + at, &result, bytes);
+}
+
+static void reduce_bits(Op op, const Reduction *job) {
+    size_t at = 0;
+    for (; at + 16 <= job->bytes; at += 16)
+        reduce_bits_at(op, job, at, 16);
+    reduce_bits_at(op, job, at, job->bytes - at);
+    kernels_pass_on(job, 0);
+}
+
 bool kernels_support(Type type, Op op) {
     if (type >= TYPE_COUNT || op >= OP_COUNT || op == OP_ADASUM)
         return false;
+    if (op >= OP_AND)
+        return type >= TYPE_INT8 && type <= TYPE_BOOL;
     return type == TYPE_BOOL ? op != OP_AVERAGE : type < TYPE_BOOL || (op != OP_MIN && op != OP_MAX);
 }
 
@@ -138,7 +160,9 @@ void kernels_reduce(Type type, Op op, Reduction job) {
     static const Type complex_parts[] = {TYPE_FLOAT16, TYPE_FLOAT32, TYPE_FLOAT64};
     if (op == OP_AVERAGE)
         op = OP_SUM;
-    if (type > TYPE_BOOL && op == OP_PRODUCT) {
+    if (op >= OP_AND) {
+        reduce_bits(op, &job);
+    } else if (type > TYPE_BOOL && op == OP_PRODUCT) {
         complex_products[type - TYPE_COMPLEX32](&job);
         kernels_pass_on(&job, 0);
     } else if (type == TYPE_BOOL) {
@@ -176,8 +200,8 @@ void kernels_fill_identity(Type type, Op op, char *out, size_t bytes) {
         [TYPE_COMPLEX128] = {16, 0x3ffull << 52, 0, 0},
     };
     _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "Halay needs a little-endian processor");
-    if (op == OP_SUM || op == OP_AVERAGE) {
-        memset(out, 0, bytes);
+    if (op == OP_SUM || op == OP_AVERAGE || op >= OP_AND) {
+        memset(out, op == OP_AND ? 0xff : 0, bytes);
         return;
     }
     uint64_t item[2] = {op == OP_PRODUCT ? values[type].one : op == OP_MIN ? values[type].most : values[type].least};

@@ -27,7 +27,7 @@ typedef enum {
     TYPE_COUNT,
 } Type;
 
-typedef enum { OP_AVERAGE, OP_SUM, OP_ADASUM, OP_MIN, OP_MAX, OP_PRODUCT, OP_COUNT } Op;
+typedef enum { OP_AVERAGE, OP_SUM, OP_ADASUM, OP_MIN, OP_MAX, OP_PRODUCT, OP_AND, OP_OR, OP_XOR, OP_COUNT } Op;
 
 /* Empties `lane` into `to` and refills it from `from`. */
 typedef struct {

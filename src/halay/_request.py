@@ -47,7 +47,7 @@ LAYOUT = struct.Struct("=QIIdd")
 
 
 class ReduceOp(enum.IntEnum):
-    """The values are Horovod's."""
+    """The values are Horovod's. Only torch.distributed has the bitwise ones."""
 
     Average = 0
     Sum = 1
@@ -55,6 +55,9 @@ class ReduceOp(enum.IntEnum):
     Min = 3
     Max = 4
     Product = 5
+    BitwiseAnd = 6
+    BitwiseOr = 7
+    BitwiseXor = 8
 
 
 class Kind(enum.Enum):
@@ -104,6 +107,9 @@ class Signature:
     note: str = ""
     # For each tensor, the type of its device, or "" in host memory. Empty if all are in host memory.
     devices: tuple[str, ...] = ()
+    # The function that the script called, if `kind` is only how it is carried out. Its arguments may follow in
+    # parentheses. Such a call is never fused with another, so it may depend on the one before.
+    call: str = ""
 
     text: str = field(init=False, repr=False)
     digest: bytes = field(init=False, repr=False)
@@ -112,7 +118,7 @@ class Signature:
 
     def __post_init__(self) -> None:
         scales = (self.prescale, self.postscale)
-        rest = (self.root, self.names, self.note, self.devices)
+        rest = (self.root, self.names, self.note, self.devices, self.call)
         text = json.dumps([self.kind.value, self.tensors, self.op, *scales, *rest])
         layouts = b"".join(
             LAYOUT.pack(itemsize * abs(math.prod(shape)), _DTYPE_CODES.get(dtype, 0), self.op, *scales)
@@ -124,9 +130,9 @@ class Signature:
 
     @classmethod
     def parse(cls, text: str) -> "Signature":
-        kind, tensors, op, prescale, postscale, root, names, note, devices = json.loads(text)
+        kind, tensors, op, prescale, postscale, root, names, note, devices, call = json.loads(text)
         specs = tuple(TensorSpec(dtype, itemsize, tuple(shape)) for dtype, itemsize, shape in tensors)
-        return cls(Kind(kind), specs, ReduceOp(op), prescale, postscale, root, tuple(names), note, tuple(devices))
+        return cls(Kind(kind), specs, ReduceOp(op), prescale, postscale, root, tuple(names), note, tuple(devices), call)
 
     def layout(self, index: int) -> bytes:
         return self.layouts[index * LAYOUT.size : (index + 1) * LAYOUT.size]
@@ -146,6 +152,7 @@ class Request:
 
     - allgather: the rows of each tensor; join: the time. See `pack_counts`.
     - alltoall: the least and the most of its `splits`. But `prepare` gets the rows that each member has for this one.
+      With `expected`, it is `balance.payload`.
     - allreduce: nothing, or a byte for each tensor. Then a tensor travels only if its byte is odd on some rank.
     """
 
@@ -159,10 +166,14 @@ class Request:
     prepare: Callable[[Payloads], tuple[Addresses, Addresses]] | None = None
     # Keeps the memory behind the addresses alive.
     owner: object = None
-    # In an alltoall, the rows for each member.
+    # In an alltoall, the rows for each member. In a reducescatter too, unless they are divided evenly.
     splits: Sequence[int] = ()
     # Set by the engine, if any tensor is on a device.
     handover: Handover | None = None
+    # In an alltoall whose target is given, the rows that it has room for from each member. See `_plan.balance`.
+    expected: Sequence[int] = ()
+    # Set by the engine, if some member does not expect what another sends. Then nothing has moved.
+    misfit: str = ""
 
 
 def unpack_layouts(layouts: bytes) -> Iterator[tuple[int, Layout]]:

@@ -30,6 +30,8 @@ def choose_op(op: int | None, average: bool | None, stacklevel: int = 3) -> int:
 def check_op(op: int) -> ReduceOp:
     try:
         known = ReduceOp(op)
+        if known > ReduceOp.Product:
+            raise ValueError
     except ValueError:
         raise ValueError(f"op must be hvd.Average, Sum, Min, Max or Product, not {op!r}.") from None
     if known is ReduceOp.Adasum:

@@ -33,7 +33,7 @@ _Identity = tuple[int, int]
 
 
 class Subject(Protocol):
-    """A session. It is called from another thread."""
+    """A session or a group. It is called from another thread."""
 
     def open_calls(self) -> list[Call]: ...
 
@@ -50,7 +50,7 @@ class Presence:
         self._host = ""
         # With the identity of each, since a script may close them all and get their numbers again.
         self._descriptors: dict[int, _Identity | None] = {}
-        self._subject: Subject | None = None
+        self._subjects: list[Subject] = []  # The session, and torch.distributed's groups.
         self._rank: int | None = None
         self._first_seated_at: float | None = None
         self._meeting_began = 0.0
@@ -74,11 +74,12 @@ class Presence:
 
     @contextlib.contextmanager
     def attending(self, subject: Subject) -> Iterator[None]:
-        self._subject = subject
+        self._subjects.append(subject)
         try:
             yield
         finally:
-            self._subject = None
+            with contextlib.suppress(ValueError):  # A forked child has forgotten it.
+                self._subjects.remove(subject)
             self._waited += subject.seconds_waited()
 
     def seat(self, rank: int | None) -> None:
@@ -145,14 +146,15 @@ class Presence:
             while len(packet := json.dumps(account).encode()) > _ACCOUNT_BYTES and account.calls:
                 account = account._replace(calls=account.calls[: len(account.calls) // 2])
             caller.send(packet, socket.MSG_NOSIGNAL)
-        elif subject := self._subject:
-            subject.abort_for_frozen(request["frozen"])
+        else:
+            for subject in list(self._subjects):
+                subject.abort_for_frozen(request["frozen"])
 
     def _account(self) -> Account:
         if (address := self.address) is None:
             raise ConnectionError
-        subject, meeting, now = self._subject, self.meeting, time.monotonic()
-        calls = [*filter(None, [meeting]), *(subject.open_calls() if subject else [])]
+        subjects, meeting, now = list(self._subjects), self.meeting, time.monotonic()
+        calls = [*filter(None, [meeting]), *(call for subject in subjects for call in subject.open_calls())]
         known = sorted(calls, key=lambda call: not call.is_blocking)[:_MAX_CALLS]
         threads = stacks.read_threads(_dump_stacks())
         if known and known[0].is_blocking:
@@ -163,10 +165,10 @@ class Presence:
             state = State.STARTING if self._rank is None else State.RUNNING
         share = None
         if self._first_seated_at is not None and now > self._first_seated_at:
-            waited = self._waited + (subject.seconds_waited() if subject else 0.0)
+            waited = self._waited + sum(subject.seconds_waited() for subject in subjects)
             waited += max(0.0, now - self._meeting_began) if meeting else 0.0
             share = round(min(1.0, waited / (now - self._first_seated_at)), 3)
-        note = "has called shutdown()" if state is State.RUNNING and subject is None else ""
+        note = "has called shutdown()" if state is State.RUNNING and not subjects else ""
         known = [call._replace(name=shorten(call.name)) for call in known]
         stack = stacks.locate(threads)
         command = [shorten(word) for word in sys.orig_argv[:_MAX_WORDS]]

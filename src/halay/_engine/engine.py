@@ -91,7 +91,7 @@ class Engine:
         self._devices.joined_on = device
         self._refuse_reentry()
         with self._aborting():  # What it launches for the others must come after its own calls.
-            launch_order.leave(self._turns.take(Kind.JOIN, None))
+            launch_order.leave(self._turns.take(_JOIN, None))
         payloads = self._run_in_rounds(None, Request(_JOIN, payload=pack_counts([time.time_ns()]))) or ()
         self.joins += 1
         return max(zip(map(unpack_counts, payloads), self.members.ranks, strict=True))[1]
@@ -111,14 +111,14 @@ class Engine:
         if request.handover is None:
             self._start(operation)
         else:
-            operation.turn = self._turns.make(request.signature.kind, label, functools.partial(self._start, operation))
+            operation.turn = self._turns.make(request.signature, label, functools.partial(self._start, operation))
             with self._aborting():
                 launch_order.enter(operation.turn)
         return operation
 
-    def refuse(self, kind: Kind, name: str | None, reason: str) -> None:
+    def refuse(self, kind: Kind, name: str | None, reason: str, call: str = "") -> None:
         """Take this member's turn in a call that it cannot make, so that the others raise and don't wait."""
-        request = Request(Signature(kind), name)
+        request = Request(Signature(kind, call=call), name)
         label = next(self._rounds.numbers) if name is None else name
         self._start(Operation(Announcement(label, request.signature, refusal=reason), request))
 
@@ -145,13 +145,16 @@ class Engine:
             operation.handover.take_back()
         return operation.payloads
 
+    def unfinished(self) -> list[Operation]:
+        return list(self._rounds.unfinished)
+
     def open_calls(self, process_set: str) -> list[Call]:
         """For any thread. `process_set` is how the calls should name this one."""
         awaited = self.stopwatch.awaited()
         calls = [(str(operation), operation in awaited) for operation in list(self._rounds.unfinished)]
         _, signature, label = self._wheel.holder.get(0, (0, None, None))
         if signature is not None:
-            calls.insert(0, (describe_call(signature.kind, label), True))
+            calls.insert(0, (describe_call(signature, label), True))
         return [Call(name, process_set, is_blocking, self.stalls.overdue_for(name)) for name, is_blocking in calls]
 
     def close(self, cause: Cause) -> None:
@@ -175,7 +178,7 @@ class Engine:
     def _check_name(self, signature: Signature, name: str) -> str:
         if self._names_in_flight and (signature.kind, name) in self._names_in_flight:
             raise ValueError(
-                f"{describe_call(signature.kind, name)}: a request with this name is still in flight. "
+                f"{describe_call(signature, name)}: a request with this name is still in flight. "
                 "Call synchronize() on its handle first, or use another name."
             )
         return name
@@ -195,7 +198,7 @@ class Engine:
             return result
         except Fault as fault:
             self._report_loss(fault.args[1])
-            raise self._explain(fault, describe_call(signature.kind, label)) from None
+            raise self._explain(fault, describe_call(signature, label)) from None
         except BaseException as error:
             self._abort_for(error)
             raise
@@ -215,7 +218,7 @@ class Engine:
         self._refuse_reentry()
         with self._aborting():
             self._devices.hand_over(request)
-            turn = self._turns.take(request.signature.kind, label)
+            turn = self._turns.take(request.signature, label)
         try:
             payloads = self._try_directly(request.signature, label, self._agree_and_run, (request, label))
             if not payloads:
@@ -314,7 +317,7 @@ class Engine:
         late = self._transport.late_members
         try:
             if signature is not None:
-                self.stalls.check(describe_call(signature.kind, label), waited, late)
+                self.stalls.check(describe_call(signature, label), waited, late)
                 return
             # A joined rank waits for as long as the others have data, which is no stall.
             watched = (o for o in list(self._rounds.unfinished) if o.is_watched)

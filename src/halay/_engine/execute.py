@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from halay._engine.devices import Devices
 from halay._native import address_of
+from halay._plan import balance
 from halay._plan.fusion import fuse, travelling_tensors
 from halay._plan.members import Members
 from halay._request import (
@@ -102,12 +103,38 @@ class Executor:
     def _alltoall(self, call: Agreed) -> None:
         assert call.request is not None  # The matcher refuses an alltoall once a member has joined.
         splits = call.request.splits
+        if call.request.expected:
+            self._alltoall_as_expected(call, call.request)
+            return
         least, most = zip(*map(unpack_counts, call.payloads), strict=True)
         rows = most if least == most else self._swap_counts(splits)
         (source,), (target,) = call._replace(payloads=[pack_counts([count]) for count in rows]).addresses()
         row_bytes = call.signature.tensors[0].row_bytes
         sent, received = [count * row_bytes for count in splits], [count * row_bytes for count in rows]
         self._carrier(call, 0, source).alltoall(source, sent, target, received, max(most) * row_bytes)
+
+    def _alltoall_as_expected(self, call: Agreed, request: Request) -> None:
+        most, does_fit = balance.read(call.payloads)
+        if not does_fit:
+            request.misfit = self._find_misfit(request)
+            return
+        row_bytes = call.signature.tensors[0].row_bytes
+        (source,), (target,) = call.addresses()
+        sent, received = ([count * row_bytes for count in rows] for rows in (request.splits, request.expected))
+        self._carrier(call, 0, source or target).alltoall(source, sent, target, received, most * row_bytes)
+
+    def _find_misfit(self, request: Request) -> str:
+        """Every member names the same pair."""
+        size = len(self._members)
+        counts = zip(range(size), self._swap_counts(request.splits), request.expected, strict=True)
+        own, table = array("q", next((c for c in counts if c[1] != c[2]), (0, 0, 0))), array("q", [0] * 3 * size)
+        self._transport.allgather(address_of(own), address_of(table), [3 * own.itemsize] * size)
+        receiver = next(member for member in range(size) if table[3 * member + 1] != table[3 * member + 2])
+        sender, sent, expected = table[3 * receiver : 3 * receiver + 3]
+        return (
+            f"{self._members.describe([sender])} sends {sent} element(s) to {self._members.describe([receiver])}, "
+            f"which expects {expected}"
+        )
 
     def _swap_counts(self, counts: Sequence[int]) -> Sequence[int]:
         """What each member has for this one. Posting all counts to all would grow with the square of the members."""
@@ -118,9 +145,10 @@ class Executor:
 
     def _reducescatter(self, call: Agreed) -> None:
         sources, targets = call.addresses()
+        splits = call.request.splits if call.request else ()
         for index, spec in enumerate(call.signature.tensors):
             row_bytes = spec.row_bytes
-            shares = [rows * row_bytes for rows in divide_rows(spec.shape[0], len(self._members))]
+            shares = [rows * row_bytes for rows in splits or divide_rows(spec.shape[0], len(self._members))]
             transport = self._carrier(call, index, sources[index])
             transport.reducescatter(call.signature.layout(index), [sources[index]], [targets[index]], shares)
 

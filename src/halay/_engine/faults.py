@@ -15,7 +15,6 @@ _FRESH_SECONDS = 1.0
 _WHAT_HAPPENED = {
     Cause.DIED: "died",
     Cause.EXITED: "exited",
-    Cause.SHUT_DOWN: "called shutdown() or removed the process set",
     Cause.INTERRUPTED: "was interrupted inside a collective",
     Cause.FAILED: "failed inside a collective",
     Cause.STALLED: "reached the stall time limit",
@@ -25,9 +24,10 @@ _WHAT_HAPPENED = {
 
 
 def describe_fault(call: str, cause: Cause, culprit: int, members: Members, me: int) -> str:
-    who = f"{members.describe([culprit])} {_WHAT_HAPPENED[cause]}"
+    happened = members.wording.shut_down if cause is Cause.SHUT_DOWN else _WHAT_HAPPENED[cause]
+    who = f"{members.describe([culprit])} {happened}"
     if culprit == me:
-        return f"{call}: {who}, so this call cannot finish. To go on, call shutdown() and init() on every rank."
+        return f"{call}: {who}, so this call cannot finish. {members.wording.start_again}"
     advice = f". {FREEZE_ADVICE}" if cause is Cause.FROZEN else ""
     return f"{call}: {who} while rank {members.ranks[me]} waited for it{advice}"
 
@@ -78,12 +78,12 @@ class StallWatch:
         if diagnosis is not None and find_missing():  # They may have come meanwhile.
             named = set(diagnosis.missing)
             who = self._members.describe([member for member, rank in enumerate(ranks) if rank in named] or missing)
-            self._report(call, waited, f"{who}. Every rank must make the same calls, under the same names.", diagnosis)
+            self._report(call, waited, f"{who}. {self._members.wording.same_calls}", diagnosis)
 
     def _report(self, call: str, waited: float, awaited: str, diagnosis: Diagnosis) -> None:
         text = f"{call}: rank {self._members.ranks[self._me]} has waited {waited:.0f} s for {awaited}"
         if waited >= self._patience.fail_after:
-            raise StallError(f"{text} The limit is set by --stall-check-shutdown-time-seconds.{diagnosis.details}")
+            raise StallError(f"{text} {self._members.wording.time_limit}{diagnosis.details}")
         self._last_warning = time.monotonic()
         if diagnosis.is_speaker:
             notice(text + diagnosis.details)

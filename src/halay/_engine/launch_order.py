@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from halay._engine.faults import StallWatch
 from halay._errors import list_ranks
 from halay._plan.members import describe_call
-from halay._request import Kind, Label
+from halay._request import Label, Signature
 from halay._transport.interface import Transport
 
 _TICK_SECONDS = 0.1
@@ -85,12 +85,12 @@ class Turns:
         self._stalls = stalls
         self._ranks = list_ranks(list(ranks))
 
-    def make(self, kind: Kind, label: Label | None, on_due: Callable[[], None] | None = None) -> Turn:
-        return Turn(self, f"{describe_call(kind, label)} of {self._ranks}", on_due)
+    def make(self, signature: Signature, label: Label | None, on_due: Callable[[], None] | None = None) -> Turn:
+        return Turn(self, f"{describe_call(signature, label)} of {self._ranks}", on_due)
 
-    def take(self, kind: Kind, label: Label | None) -> Turn:
+    def take(self, signature: Signature, label: Label | None) -> Turn:
         """Block until a new turn is due. The caller must `leave` it."""
-        turn = self.make(kind, label)
+        turn = self.make(signature, label)
         try:
             launch_order.enter(turn)
             self.wait_for(turn)

@@ -36,7 +36,7 @@ class Operation:
         self.payloads: Payloads | None = None
 
     def __str__(self) -> str:
-        return describe_call(self.announcement.signature.kind, self.announcement.label)
+        return describe_call(self.announcement.signature, self.announcement.label)
 
     def finish(self, payloads: Payloads | None = None, error: HorovodInternalError | None = None) -> None:
         self.payloads, self.error, self.request = payloads, error, None

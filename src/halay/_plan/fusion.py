@@ -16,6 +16,8 @@ def fuse(signatures: Sequence[Signature], spans_hosts: bool = False) -> Iterator
     def route(index: int) -> object:
         signature = signatures[index]
         can_share = signature.kind in (Kind.ALLREDUCE, Kind.BROADCAST)
+        if signature.call:
+            return index
         if spans_hosts and signature.kind is Kind.ALLREDUCE:
             can_share = sum(layout[0] for layout in LAYOUT.iter_unpack(signature.layouts)) < _ALONE_BETWEEN_HOSTS
         return (signature.kind, signature.root, bool(signature.devices)) if can_share else index

@@ -4,7 +4,17 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from halay._errors import list_ranks
-from halay._request import Kind, Label
+from halay._request import Kind, Label, Signature
+
+
+@dataclass(frozen=True)
+class Wording:
+    """The parts of messages that depend on the API in use. These are for Horovod's."""
+
+    shut_down: str = "called shutdown() or removed the process set"
+    start_again: str = "To go on, call shutdown() and init() on every rank."
+    same_calls: str = "Every rank must make the same calls, under the same names."
+    time_limit: str = "The limit is set by --stall-check-shutdown-time-seconds."
 
 
 @dataclass(frozen=True)
@@ -15,6 +25,7 @@ class Members:
     hosts: tuple[str, ...]
     # Not known from the names, which two hosts may share.
     spans_hosts: bool = False
+    wording: Wording = Wording()
 
     def __len__(self) -> int:
         return len(self.ranks)
@@ -24,13 +35,15 @@ class Members:
         members = sorted(members)
         hosts = list(dict.fromkeys(self.hosts[member] for member in members))
         shown = ", ".join(hosts[:3]) + (", ..." if len(hosts) > 3 else "")
-        return f"{list_ranks([self.ranks[member] for member in members])} ({shown})"
+        return f"{list_ranks(sorted(self.ranks[member] for member in members))} ({shown})"
 
 
-def describe_call(kind: Kind, label: Label | None) -> str:
+def describe_call(signature: Signature, label: Label | None) -> str:
     """As in `allreduce "fc.weight"`, or `allreduce #3` for the third unnamed call."""
-    if label is None or kind is Kind.BARRIER:
-        return kind.value
+    kind = signature.kind
+    name = signature.call.partition("(")[0] or kind.value
+    if label is None or (kind is Kind.BARRIER and not signature.call):
+        return name
     if kind is Kind.AGREEMENT:
         return str(label)
-    return f'{kind.value} "{label}"' if isinstance(label, str) else f"{kind.value} #{label}"
+    return f'{name} "{label}"' if isinstance(label, str) else f"{name} #{label}"

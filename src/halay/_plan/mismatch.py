@@ -17,15 +17,15 @@ def find_mismatch(announcements: Mapping[int, Announcement], members: Members) -
     if not problem and len(announcements) < len(members) and first.signature.kind not in _ALLOW_JOINED:
         joined = members.describe(set(range(len(members))) - set(announcements))
         problem = f": {joined} called join(), and until every rank has, only allreduce and barrier work"
-    return problem and describe_call(first.signature.kind, first.label) + problem
+    return problem and describe_call(first.signature, first.label) + problem
 
 
 def describe_deadlock(waits: Mapping[int, Announcement], members: Members) -> str:
     waiters: dict[str, list[int]] = {}
     for member, announcement in sorted(waits.items()):
-        waiters.setdefault(describe_call(announcement.signature.kind, announcement.label), []).append(member)
+        waiters.setdefault(describe_call(announcement.signature, announcement.label), []).append(member)
     calls = ", ".join(f"{members.describe(group)} in {call}" for call, group in waiters.items())
-    return f"The ranks wait for each other: {calls}. Every rank must make the same calls, under the same names."
+    return f"The ranks wait for each other: {calls}. {members.wording.same_calls}"
 
 
 def _refusal(announcements: Mapping[int, Announcement], members: Members) -> str | None:
@@ -53,7 +53,7 @@ def _difference(announcements: Mapping[int, Announcement], members: Members) -> 
 
 def _aspects(first: Signature) -> Iterator[tuple[str, Callable[[Signature], str]]]:
     """Ways to differ, the most telling first. Each may assume that those before it are equal."""
-    yield "", lambda signature: f"called {signature.kind.value}"
+    yield "", lambda signature: f"called {signature.call or signature.kind.value}"
     yield "", lambda signature: signature.note or "a plain tensor"
     yield "", lambda signature: f"op {signature.op.name}"
     yield "", lambda signature: f"root_rank {signature.root}"

@@ -53,10 +53,11 @@ def _number_of(settings: Settings) -> int:
 class Attendance:
     """The `Subject` of this rank's presence."""
 
-    def __init__(self, arrival: Arrival, engines: Mapping[int, Engine]) -> None:
+    def __init__(self, arrival: Arrival, engines: Mapping[int, Engine], name: str = "") -> None:
+        """`name` is what reports call the set of all its ranks, if that is not the global process set."""
         # By rank, the number under which each answers. None for one that does not.
         self.numbers: Sequence[int | None] = arrival.known_as
-        self._arrival, self._engines = arrival, engines
+        self._arrival, self._engines, self._name = arrival, engines, name
         self._transports: dict[tuple[int, ...], Transport] = {}  # By their ranks, from when they begin to connect.
         self._waited = 0.0  # In sets that have been removed.
 
@@ -64,11 +65,11 @@ class Attendance:
         self._transports[ranks] = transport
 
     def note_engine(self, set_id: int, engine: Engine, fault: Callable[[], object]) -> None:
-        members, me = engine.members.ranks, self._arrival.placement.rank
+        members, me = engine.members.ranks, engine.members.ranks[engine.me]
 
         def ask(call: str, suspects: list[int]) -> Diagnosis | None:
             ranks = {number: rank for rank in members if (number := self.numbers[rank]) is not None}
-            diagnosis = consult(Call(call, _name_set(set_id, members)), me, ranks, suspects, fault)
+            diagnosis = consult(Call(call, self._name_set(set_id, members)), me, ranks, suspects, fault)
             # Ranks whose call has just failed seem to be missing, and the news from another host takes a moment.
             if engine.members.spans_hosts and not set(diagnosis.missing) <= set(suspects):
                 time.sleep(_ALARM_SECONDS)
@@ -83,7 +84,9 @@ class Attendance:
 
     def open_calls(self) -> list[Call]:
         engines = list(self._engines.items())
-        return [call for set_id, each in engines for call in each.open_calls(_name_set(set_id, each.members.ranks))]
+        return [
+            call for set_id, each in engines for call in each.open_calls(self._name_set(set_id, each.members.ranks))
+        ]
 
     def seconds_waited(self) -> float:
         return self._waited + sum(engine.stopwatch.seconds() for engine in list(self._engines.values()))
@@ -97,9 +100,10 @@ class Attendance:
             if rank in ranks:
                 transport.abort(Cause.FROZEN, ranks.index(rank))
 
+    def _name_set(self, set_id: int, ranks: Sequence[int]) -> str:
+        return f"process set {set_id} ({list_briefly(ranks)})" if set_id else self._name or "the global process set"
 
-def _name_set(set_id: int, ranks: Sequence[int]) -> str:
-    if not set_id:
-        return "the global process set"
-    members = list_ranks(list(ranks))
-    return f"process set {set_id} ({members if len(members) <= _NAMED_CHARACTERS else f'{len(ranks)} ranks'})"
+
+def list_briefly(ranks: Sequence[int]) -> str:
+    members = list_ranks(sorted(ranks))
+    return members if len(members) <= _NAMED_CHARACTERS else f"{len(ranks)} ranks"

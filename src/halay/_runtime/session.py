@@ -3,27 +3,22 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from halay import _native
-from halay._config import Launcher, Settings, usable_cores
-from halay._control.client import meet, report_loss
+from halay._config import Launcher, Settings
+from halay._control.client import report_loss
 from halay._control.door import Door
-from halay._control.patience import warning_while_hosts_connect
 from halay._diagnosis.presence import presence
 from halay._engine.engine import Engine
-from halay._engine.faults import describe_fault
-from halay._errors import HorovodInternalError
-from halay._plan.members import Members
 from halay._request import Kind, Payloads, Request, Signature
 from halay._runtime import hosts, membership
 from halay._runtime.attendance import Attendance, appear, appear_on_import
 from halay._runtime.meeting.arrival import arrive
 from halay._runtime.vigil import Vigil
+from halay._runtime.wiring import Connect, Wiring
 from halay._transport import rehearsal, shared_memory
-from halay._transport.between.transport import BetweenHosts
-from halay._transport.interface import Cause, Fault, OnWait, Transport
+from halay._transport.interface import Cause, OnWait, Transport
 
 GLOBAL_ID = 0
 
@@ -37,7 +32,6 @@ class Session:
         # Every process set by its id, and an engine for each that holds this rank.
         self.ranks: dict[int, tuple[int, ...]] = {}
         self.engines: dict[int, Engine] = {}
-        self._hosts: hosts.JobHosts | None = None
         self._job_fault: Callable[[], tuple[int, int] | None] = lambda: None
         # Whether a call has raised because a peer was lost.
         self.has_failed_a_call = False
@@ -53,9 +47,9 @@ class Session:
             self.placement = arrival.placement
             self.communicator = arrival.communicator
             self.uses_mpi = settings.uses_mpi and arrival.communicator is not None
-            self._is_crowded = max(self.placement.local_size, settings.placement.local_size) > usable_cores()
             everyone = tuple(range(self.placement.size))
-            self._start_engine(GLOBAL_ID, everyone, functools.partial(self._connect_job, everyone))
+            self._wiring = Wiring(arrival, settings, everyone, self._abort_with_generation, self._report_loss)
+            self._start_engine(GLOBAL_ID, everyone, functools.partial(self._wiring.connect_all, "init()"))
             self.ranks[GLOBAL_ID] = everyone
             if settings.launcher is not Launcher.HALAY and len(everyone) > 1:
                 self._keep_vigil(lasting)
@@ -63,7 +57,7 @@ class Session:
 
     @property
     def is_homogeneous(self) -> bool:
-        return self._hosts is None or len(set(map(len, self._hosts.ranks))) == 1
+        return self._wiring.hosts is None or len(set(map(len, self._wiring.hosts.ranks))) == 1
 
     @property
     def is_aside(self) -> bool:
@@ -97,12 +91,12 @@ class Session:
         if self.is_aside:
             rehearsal.refuse(call)
         set_id = next(number for number in itertools.count(GLOBAL_ID) if number not in self.ranks)
-        groups = self._hosts.group(ranks) if self._hosts else []
+        groups = self._wiring.hosts.group(ranks) if self._wiring.hosts else []
         with presence.meet(call, [number for rank in ranks if (number := self._attendance.numbers[rank]) is not None]):
             if len(groups) > 1:
                 self._add_across_hosts(set_id, ranks, groups, call)
             elif self.placement.rank in ranks:
-                self._start_engine(set_id, ranks, functools.partial(self._attach, ranks, call))
+                self._start_engine(set_id, ranks, functools.partial(self._wiring.attach, ranks, call))
         self.ranks[set_id] = ranks
         if self._arrival.settings.launcher is not Launcher.HALAY:
             self.agree(call, "added the set")  # Until now, the ranks that hold a rendezvous had to stay.
@@ -124,35 +118,18 @@ class Session:
         vigil = Vigil(self._arrival, members, self.fault, self._attendance.abort_for_frozen_rank)
         lasting.callback(vigil.close)
         try:
-            addresses = vigil.start(self._hosts, functools.partial(self.agree, "init()", "started its heartbeat"))
+            addresses = vigil.start(
+                self._wiring.hosts, functools.partial(self.agree, "init()", "started its heartbeat")
+            )
         except BaseException:
             self.remove(GLOBAL_ID, Cause.FAILED)
             raise
         self._attendance.numbers = [address and address.number for address in addresses]
 
-    def _start_engine(self, set_id: int, ranks: tuple[int, ...], connect: Callable[[OnWait], Transport]) -> None:
-        # The engine needs the members' hosts, which are known only once the transport is up.
-        stall_checks: list[OnWait] = []
-        transport = connect(lambda waited: stall_checks[0](waited))
-
-        def hand_over(check: OnWait) -> Transport:
-            stall_checks.append(check)
-            return transport
-
-        self._abort_with_generation(transport, ranks)
+    def _start_engine(self, set_id: int, ranks: tuple[int, ...], connect: Connect) -> None:
+        self.engines[set_id], transport = self._wiring.make_engine(ranks, connect)
         if set_id == GLOBAL_ID:
             self._job_fault = transport.fault
-        settings, job = self._arrival.settings, self._hosts
-        address = job.ip_of(self.placement.rank) if job else "127.0.0.1"
-        self.engines[set_id] = Engine(
-            self._members(ranks),
-            ranks.index(self.placement.rank),
-            hand_over,
-            settings.stall,
-            self._report_loss,
-            settings.device_backends,
-            address,
-        )
         self._attendance.note_engine(set_id, self.engines[set_id], transport.fault)
 
     def _abort_with_generation(self, transport: Transport, ranks: tuple[int, ...]) -> None:
@@ -165,31 +142,13 @@ class Session:
         if (member := membership.of_this_process()) and not self.is_aside:
             member.on_failure(abort)
 
-    def _members(self, ranks: tuple[int, ...]) -> Members:
-        if self._hosts is None:
-            seat = self._arrival.seat  # If there is one, init() has failed before it learned the other hosts' names.
-            here = set(ranks if seat is None else seat.neighbours)
-            return Members(ranks, tuple(self.placement.hostname if r in here else "another host" for r in ranks))
-        numbers = [self._hosts.host_of[rank] for rank in ranks]
-        return Members(ranks, tuple(self._hosts.names[host] for host in numbers), len(set(numbers)) > 1)
-
     def _report_loss(self, rank: int) -> None:
         self.has_failed_a_call = True
         if not self.is_aside:
             report_loss(self._arrival.settings, self._arrival.known_as[rank])
 
-    def _connect_job(self, ranks: tuple[int, ...], on_wait: OnWait) -> Transport:
-        seat, door = self._arrival.seat, self._arrival.door
-        if self.is_aside:
-            return rehearsal.Rehearsal(len(ranks))
-        if seat is None:
-            return self._attach(ranks, "init()", on_wait)
-        with self._spanning(ranks, seat.host, seat.neighbours, "init()", on_wait) as transport:
-            self._hosts = hosts.connect_job(transport, self._arrival, seat, door)
-        return transport
-
     def _add_across_hosts(self, set_id: int, ranks: tuple[int, ...], groups: list[list[int]], call: str) -> None:
-        job, rank = self._hosts, self.placement.rank
+        job, rank = self._wiring.hosts, self.placement.rank
         assert job is not None
         is_leader = any(ranks[members[0]] == rank for members in groups)
         with Door(job.ip_of(rank)) if is_leader else contextlib.nullcontext() as door:
@@ -198,44 +157,9 @@ class Session:
 
             def connect(on_wait: OnWait) -> Transport:
                 host = next(number for number, members in enumerate(groups) if ranks.index(rank) in members)
-                with self._spanning(ranks, host, groups[host], call, on_wait) as transport:
+                with self._wiring.spanning(ranks, host, groups[host], call, on_wait) as transport:
                     hosts.connect_subset(transport, self._arrival, job, ranks, door, ports, self._job_fault)
                 return transport
 
             if rank in ranks:
                 self._start_engine(set_id, ranks, connect)
-
-    @contextlib.contextmanager
-    def _spanning(
-        self, ranks: tuple[int, ...], host: int, members: Sequence[int], call: str, on_wait: OnWait
-    ) -> Iterator[BetweenHosts]:
-        me = ranks.index(self.placement.rank)
-        attach = functools.partial(self._attach, [ranks[member] for member in members], call)
-        transport = BetweenHosts(attach, host, members, me, on_wait)
-        try:
-            self._abort_with_generation(transport, ranks)
-            with (
-                contextlib.nullcontext() if me else warning_while_hosts_connect(self._arrival.settings, call, ranks[0])
-            ):
-                yield transport
-        except BaseException as error:
-            transport.abort(Cause.FAILED)
-            transport.close()
-            if not isinstance(error, Fault):
-                raise
-            cause, culprit = error.args
-            self._report_loss(ranks[culprit])
-            raise HorovodInternalError(describe_fault(call, Cause(cause), culprit, self._members(ranks), me)) from None
-
-    def _attach(self, ranks: Sequence[int], call: str, on_wait: OnWait) -> _native.Channel:
-        """The shared memory of these ranks, which are all on this host."""
-        channel, arrival = None, self._arrival
-        try:
-            with meet(arrival.settings, [arrival.known_as[rank] for rank in ranks], call) as memory:
-                me = ranks.index(self.placement.rank)
-                channel = shared_memory.attach(memory, me, len(ranks), self._is_crowded, on_wait)
-        except BaseException:
-            if channel is not None:
-                channel.close()
-            raise
-        return channel

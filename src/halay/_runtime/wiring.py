@@ -1,0 +1,115 @@
+"""From ranks that have arrived to engines that connect them."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeAlias
+
+from halay import _native
+from halay._config import Settings, usable_cores
+from halay._control.client import meet
+from halay._control.patience import warning_while_hosts_connect
+from halay._engine.engine import Engine
+from halay._engine.faults import describe_fault
+from halay._errors import HorovodInternalError
+from halay._plan.members import Members, Wording
+from halay._runtime import hosts
+from halay._runtime.meeting.arrival import Arrival
+from halay._transport import rehearsal, shared_memory
+from halay._transport.between.transport import BetweenHosts
+from halay._transport.interface import Cause, Fault, OnWait, Transport
+
+Connect: TypeAlias = Callable[[OnWait], Transport]
+
+
+class Wiring:
+    """Its methods take ranks as the arrival numbers them. Engines and callbacks get their `known_ranks`."""
+
+    def __init__(
+        self,
+        arrival: Arrival,
+        launched: Settings,
+        known_ranks: Sequence[int],
+        on_transport: Callable[[Transport, tuple[int, ...]], None],
+        on_lost_rank: Callable[[int], None],
+        wording: Wording | None = None,
+    ) -> None:
+        """`known_ranks` has the number by which the script knows each rank. It differs for a torch subgroup."""
+        self.hosts: hosts.JobHosts | None = None  # Once all ranks are connected, and only if there are several.
+        self._arrival = arrival
+        self._rank = arrival.placement.rank
+        self._known_ranks = known_ranks
+        self._on_transport = on_transport
+        self._on_lost_rank = on_lost_rank
+        self._wording = wording or Wording()
+        self._is_crowded = max(arrival.placement.local_size, launched.placement.local_size) > usable_cores()
+
+    def make_engine(self, ranks: tuple[int, ...], connect: Connect) -> tuple[Engine, Transport]:
+        # The engine needs the members' hosts, which are known only once the transport is up.
+        stall_checks: list[OnWait] = []
+        transport = connect(lambda waited: stall_checks[0](waited))
+
+        def hand_over(check: OnWait) -> Transport:
+            stall_checks.append(check)
+            return transport
+
+        members, settings = self._members(ranks), self._arrival.settings
+        self._on_transport(transport, members.ranks)
+        address = self.hosts.ip_of(self._rank) if self.hosts else "127.0.0.1"
+        me = ranks.index(self._rank)
+        engine = Engine(members, me, hand_over, settings.stall, self._on_lost_rank, settings.device_backends, address)
+        return engine, transport
+
+    def connect_all(self, call: str, on_wait: OnWait) -> Transport:
+        arrival, ranks = self._arrival, tuple(range(self._arrival.placement.size))
+        if arrival.is_aside:
+            return rehearsal.Rehearsal(len(ranks))
+        if (seat := arrival.seat) is None:
+            return self.attach(ranks, call, on_wait)
+        with self.spanning(ranks, seat.host, seat.neighbours, call, on_wait) as transport:
+            self.hosts = hosts.connect_job(transport, arrival, seat, arrival.door)
+        return transport
+
+    @contextlib.contextmanager
+    def spanning(
+        self, ranks: tuple[int, ...], host: int, members: Sequence[int], call: str, on_wait: OnWait
+    ) -> Iterator[BetweenHosts]:
+        """The block connects the transport to the other hosts."""
+        me, known = ranks.index(self._rank), self._members(ranks).ranks
+        attach = functools.partial(self.attach, [ranks[member] for member in members], call)
+        transport = BetweenHosts(attach, host, members, me, on_wait)
+        try:
+            self._on_transport(transport, known)
+            with (
+                contextlib.nullcontext() if me else warning_while_hosts_connect(self._arrival.settings, call, known[0])
+            ):
+                yield transport
+        except BaseException as error:
+            transport.abort(Cause.FAILED)
+            transport.close()
+            if not isinstance(error, Fault):
+                raise
+            cause, culprit = error.args
+            self._on_lost_rank(known[culprit])
+            raise HorovodInternalError(describe_fault(call, Cause(cause), culprit, self._members(ranks), me)) from None
+
+    def attach(self, ranks: Sequence[int], call: str, on_wait: OnWait) -> _native.Channel:
+        """The shared memory of these ranks, which are all on this host."""
+        channel, arrival = None, self._arrival
+        try:
+            with meet(arrival.settings, [arrival.known_as[rank] for rank in ranks], call) as memory:
+                channel = shared_memory.attach(memory, ranks.index(self._rank), len(ranks), self._is_crowded, on_wait)
+        except BaseException:
+            if channel is not None:
+                channel.close()
+            raise
+        return channel
+
+    def _members(self, ranks: tuple[int, ...]) -> Members:
+        known = tuple(self._known_ranks[rank] for rank in ranks)
+        if self.hosts is None:
+            seat = self._arrival.seat  # If there is one, init() has failed before it learned the other hosts' names.
+            here, hostname = set(ranks if seat is None else seat.neighbours), self._arrival.placement.hostname
+            return Members(known, tuple(hostname if r in here else "another host" for r in ranks), False, self._wording)
+        numbers = [self.hosts.host_of[rank] for rank in ranks]
+        return Members(known, tuple(self.hosts.names[host] for host in numbers), len(set(numbers)) > 1, self._wording)
