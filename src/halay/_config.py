@@ -11,6 +11,8 @@ from pathlib import Path
 RENDEZVOUS_VARIABLE = "HALAY_RENDEZVOUS"
 SECRET_VARIABLE = "HALAY_SECRET"
 WORKER_VARIABLE = "HALAY_WORKER"
+# Our launcher sets torchrun's variables too. Its TORCHELASTIC_RUN_ID begins with this.
+RUN_ID_PREFIX = "halay-"
 # Every thread that Halay starts in a rank has this name. None of them makes collective calls, so with no other thread
 # present, ranks that wait for each other are deadlocked.
 THREAD_NAME = "halay"
@@ -112,7 +114,8 @@ def read_settings(environment: Mapping[str, str] = os.environ, *, has_communicat
     launcher = find_launcher(environment)
     if launcher is Launcher.NONE and not has_communicator:
         _refuse_unknown_launcher(environment)
-    start_seconds = math.inf if launcher is Launcher.HALAY else _UNSUPERVISED_START_SECONDS
+    is_ours = launcher is Launcher.HALAY
+    start_seconds = math.inf if is_ours else _UNSUPERVISED_START_SECONDS
     stall = Patience(math.inf)
     if environment.get("HOROVOD_STALL_CHECK_DISABLE", "").lower() in ("", "0", "false"):
         stall = Patience(
@@ -122,7 +125,7 @@ def read_settings(environment: Mapping[str, str] = os.environ, *, has_communicat
     return Settings(
         launcher=launcher,
         placement=_read_placement(environment, launcher),
-        rendezvous=environment.get(RENDEZVOUS_VARIABLE) or None,
+        rendezvous=environment[RENDEZVOUS_VARIABLE] if is_ours else None,
         secret=environment.get(SECRET_VARIABLE, ""),
         secret_file=Path(environment.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "halay", "secret"),
         start=Patience(stall.warn_after, _seconds(environment, "HOROVOD_START_TIMEOUT", start_seconds)),
@@ -138,7 +141,7 @@ def read_settings(environment: Mapping[str, str] = os.environ, *, has_communicat
             for name, value in environment.items()
             if name.startswith(("SLURM_", "MASTER_", "TORCHELASTIC_", "PMI_", "PMIX_NAMESPACE", "OMPI_MCA_orte_pre"))
         },
-        worker=int(environment[WORKER_VARIABLE]) if environment.get(WORKER_VARIABLE) else None,
+        worker=int(environment[WORKER_VARIABLE]) if is_ours and environment.get(WORKER_VARIABLE) else None,
     )
 
 
@@ -184,9 +187,12 @@ def find_launcher(environment: Mapping[str, str] = os.environ) -> Launcher:
     """The innermost one: torchrun and mpirun often run inside a Slurm step, and the ranks inherit its variables."""
     step = environment.get("SLURM_STEP_ID", "")
     is_step = step.isdecimal() and int(step) < _FIRST_SPECIAL_STEP
+    # Only torchrun sets the last two, and our launcher takes those of an outer one away.
+    if environment.keys() >= {"TORCHELASTIC_RUN_ID", "TORCHELASTIC_USE_AGENT_STORE", "TORCHELASTIC_ERROR_FILE"}:
+        return Launcher.TORCHRUN
     if environment.get(RENDEZVOUS_VARIABLE):
         return Launcher.HALAY
-    if "TORCHELASTIC_RUN_ID" in environment:
+    if "TORCHELASTIC_RUN_ID" in environment and not _has_our_torch_variables(environment):
         return Launcher.TORCHRUN
     if "OMPI_COMM_WORLD_RANK" in environment:
         return Launcher.OPEN_MPI
@@ -195,9 +201,14 @@ def find_launcher(environment: Mapping[str, str] = os.environ) -> Launcher:
     tasks = environment.get("SLURM_STEP_NUM_TASKS") if is_step else None
     # A batch script or an image may export these for PyTorch, and then every task inherits the same RANK.
     is_inherited = tasks is not None and environment.get("WORLD_SIZE") in ("1", tasks)
-    if environment.keys() >= {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} and not is_inherited:
+    has_all_four = environment.keys() >= {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"}
+    if has_all_four and not is_inherited and not _has_our_torch_variables(environment):
         return Launcher.TORCHRUN
     return Launcher.SRUN if tasks else Launcher.NONE
+
+
+def _has_our_torch_variables(environment: Mapping[str, str]) -> bool:
+    return environment.get("TORCHELASTIC_RUN_ID", "").startswith(RUN_ID_PREFIX)
 
 
 def _refuse_unknown_launcher(environment: Mapping[str, str]) -> None:
@@ -207,7 +218,11 @@ def _refuse_unknown_launcher(environment: Mapping[str, str]) -> None:
             f"HOROVOD_SIZE is {environment['HOROVOD_SIZE']}, but this process was not started by Halay's horovodrun. "
             "If the old Horovod's launcher started it, uninstall that. Otherwise unset HOROVOD_RANK and HOROVOD_SIZE."
         )
-    if "RANK" in environment and environment.get("WORLD_SIZE", "1") != "1":
+    if (
+        "RANK" in environment
+        and environment.get("WORLD_SIZE", "1") != "1"
+        and not _has_our_torch_variables(environment)
+    ):
         raise ValueError(
             f"WORLD_SIZE is {environment['WORLD_SIZE']}, but the ranks cannot meet without MASTER_ADDR and "
             "MASTER_PORT. Set both, or unset RANK and WORLD_SIZE to run alone."

@@ -110,7 +110,7 @@ def test_flags_overrule_variables():
         PYTHONUNBUFFERED="",
     )
     assert (job.command, notices) == (["x", "Y=1"], [])
-    assert job.environment == {
+    assert {name: value for name, value in job.environment.items() if not name.startswith("TORCHELASTIC_")} == {
         "HOROVOD_START_TIMEOUT": "9",
         "HOROVOD_STALL_CHECK_DISABLE": "0",
         "HOROVOD_STALL_CHECK_TIME_SECONDS": "0.5",

@@ -36,7 +36,10 @@ def test_ranks_get_the_same_environment_and_nothing_unexplained(tmp_path, locale
     given |= {name: value for name, value in os.environb.items() if name == b"PYTHONPATH"}
     assert run("-np", "1", "cp", "/proc/self/environ", tmp_path / "seen", env=given).returncode == 0
     seen = dict(entry.split(b"=", 1) for entry in (tmp_path / "seen").read_bytes().split(b"\0")[:-1])
-    ours = re.compile(rb"HOROVOD_.*|HALAY_.*|.*_THREADS|PYTHONUNBUFFERED")
+    of_torchrun = (
+        rb"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|ROLE_NAME|MASTER_.*|TORCHELASTIC_.*|(GLOO|TP)_SOCKET_IFNAME"
+    )
+    ours = re.compile(rb"HOROVOD_.*|HALAY_.*|.*_THREADS|PYTHONUNBUFFERED|" + of_torchrun)
     assert {name: value for name, value in seen.items() if not ours.fullmatch(name)} == given
 
 

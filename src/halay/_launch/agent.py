@@ -4,6 +4,7 @@ It leads a session of its own, so nothing that is sent to the launcher's termina
 it or the ranks. However the launcher dies, the agent outlives it, sees the link close, and ends the job.
 """
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -21,6 +22,7 @@ from halay._launch.order import Order, read_order
 from halay._launch.processes import STOP_SIGNALS, Spawner, job_processes, send_signal, survivable_signals
 from halay._launch.readiness import cannot_run, check_command, enter_folder
 from halay._launch.relay import Relay
+from halay._launch.torchrun import Master, host_variables, rank_variables, reserved_port
 from halay._launch.warden import Warden
 
 _ORPHANED_SECONDS = 1.0
@@ -49,6 +51,7 @@ class Agent:
         self._relay = relay
         self._is_one_of_many = is_one_of_many
         self._ending = Ending()
+        self._held = contextlib.ExitStack()  # For as long as this process lives.
         self._call: int | None = None
         self._grace_seconds = 0.0
         self._started = False
@@ -172,10 +175,14 @@ class Agent:
         order = self._order
         self._relay.silence_limit = order.silence_seconds
         environment = order.environment | thread_limits(order.environment, usable_cores(), len(order.placements))
+        is_plain = not (self._is_one_of_many or order.is_mpirun)
+        if is_plain:
+            environment |= host_variables(Master(self._held.enter_context(reserved_port())), 0, environment)
         spawner = Spawner()
         try:
             for placement in order.placements:
-                self._spawn(spawner, environment | self._variables_for(placement), placement.rank)
+                own = self._variables_for(placement) | (rank_variables(placement) if is_plain else {})
+                self._spawn(spawner, environment | own, placement.rank)
         except OSError as error:
             host = order.placements[0].hostname if self._is_one_of_many else None
             self._abort(cannot_run(error, order.command[0], host))

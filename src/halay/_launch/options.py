@@ -10,6 +10,7 @@ from halay._launch.briefing import working_folder
 from halay._launch.flags import FLAGS, Choices, why_variable_is_ignored
 from halay._launch.job import Job, LaunchError, MpiOptions, NotSupportedError
 from halay._launch.routing import EXAMPLE, lay_out
+from halay._launch.torchrun import job_variables, without_outer_job
 
 _GRACE_SECONDS = 3.0
 # Time to reach the next commit, and to write it.
@@ -29,9 +30,11 @@ def make_job(choices: Choices, command: list[str], inherited: Mapping[str, str])
     if not command and not values.get("--dry-run"):
         raise LaunchError(f"there is no command to run. Put it after the flags, {EXAMPLE}")
     variables = _variables_for(choices) | _transport_variables(values, inherited)
-    environment = {"PYTHONUNBUFFERED": "1", **inherited, **variables, **assigned}
+    environment = {"PYTHONUNBUFFERED": "1", **without_outer_job(inherited), **variables, **assigned}
     environment.pop(WORKER_VARIABLE, None)  # A worker may start a job of its own.
     placements, route, doubt = lay_out(values, environment, _read_settings(environment))
+    if route is None and not values.get("--mpi"):
+        environment |= job_variables(0)
     mpi = MpiOptions(values.get("--mpi-args", []), values.get("--binding-args"), values.get("--tcp", False))
     is_saving = read_checkpointing(environment) is not None
     job = Job(
