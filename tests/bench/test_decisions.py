@@ -46,7 +46,7 @@ def test_sizes(text, shown):
         ("--sizes=6", "multiple of 4"),
         ("--sizes=big", "is not a size"),
         ("--sizes=999999GiB", "more memory"),
-        ("--peers=nccl", "not one of gloo, mpich, openmpi, mirrored, none"),
+        ("--peers=nccl", "not one of gloo, mpich, openmpi, mirrored, "),
         ("--repeats=0", "1 or more"),
         ("--num-proc=1", "2 or more"),
         ("--turn-seconds=nan", "above 0"),

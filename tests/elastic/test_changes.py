@@ -146,9 +146,13 @@ def test_a_frozen_worker_is_dropped_and_cannot_come_back(tmp_path):
 
 
 def test_the_job_says_where_a_worker_is_that_keeps_the_recovery_waiting(tmp_path):
-    step = "step=while step == 3 and worker == 1 and not (folder / 'go').exists(): time.sleep(0.01)"
+    step = (
+        "step=if step == 3 and worker == 1:\n"
+        "    report('busy')\n"
+        "    while not (folder / 'go').exists(): time.sleep(0.01)"
+    )
     with elastic_job(*THREE, "--stall-check-warning-time-seconds", 1, *TRAINER, tmp_path, step) as job:
-        job.event(event="step", step=2, worker=0)
+        job.event(event="busy")
         job.signal(2)
         job.wait_for(r"(?s)has waited \d+ s for worker 1 .* to notice that the job is regrouping.*trainer.py")
         (tmp_path / "go").touch()

@@ -88,8 +88,8 @@ def test_long_lines_of_both_streams_never_mix():
         assert output_of(rank, output, stream) == [letter * size for size in sizes]
 
 
-def test_output_appears_while_the_job_runs_and_an_idle_job_uses_no_cpu():
-    with started("-np", "2", *python("print('ready'); time.sleep(600)")) as job:
+def test_output_appears_while_the_job_runs_and_only_the_heartbeat_wakes_an_idle_job():
+    with started("-np", "2", "--heartbeat-timeout-seconds", "0", *python("print('ready'); time.sleep(600)")) as job:
         read_until(job.stdout.fileno(), b"ready\n", 2)
         watched = [psutil.Process(job.pid), *psutil.Process(job.pid).children()]
 
