@@ -19,6 +19,21 @@ static PyObject *item_of(PyObject *sequence, Py_ssize_t index) {
     return PyList_Check(sequence) ? PyList_GetItem(sequence, index) : PyTuple_GetItem(sequence, index);
 }
 
+static bool parse_joined(PyObject *buffers, View *view) {
+    Py_ssize_t count = PyList_Size(buffers);
+    if (!(view->strides = calloc(1, sizeof(Strides) + (size_t)count * sizeof(Axis))))
+        return PyErr_NoMemory();
+    for (Py_ssize_t index = 0; index < count; index++) {
+        PyObject *buffer = PyList_GetItem(buffers, index);
+        if (!has_length(buffer, 2))
+            return false;
+        char *start = PyLong_AsVoidPtr(item_of(buffer, 0));
+        view->base = view->base ? view->base : start;
+        view->strides->axes[index] = (Axis){PyLong_AsLongLong(item_of(buffer, 1)), start - view->base};
+    }
+    return !PyErr_Occurred();
+}
+
 bool parse_view(PyObject *address, View *view) {
     *view = (View){0};
     if (address == Py_None)
@@ -27,6 +42,8 @@ bool parse_view(PyObject *address, View *view) {
         view->base = PyLong_AsVoidPtr(address);
         return view->base || !PyErr_Occurred();
     }
+    if (PyList_Check(address))
+        return parse_joined(address, view);
     if (PyTuple_Check(address) && PyTuple_Size(address) == 2) {
         if (!parse_view(PyTuple_GetItem(address, 0), view))
             return false;

@@ -39,10 +39,28 @@ INLINE void move_runs(char *tensor, int64_t stride, char *flat, size_t run, size
     }
 }
 
+INLINE void move_joined(View view, size_t offset, size_t bytes, char *flat, bool writing) {
+    for (const Axis *buffer = view.strides->axes; bytes; buffer++) {
+        size_t size = (size_t)buffer->length;
+        if (offset >= size) {
+            offset -= size;
+            continue;
+        }
+        size_t moved = size - offset < bytes ? size - offset : bytes;
+        char *tensor = view.base + buffer->stride + offset;
+        kernels_copy(writing ? tensor : flat, writing ? flat : tensor, moved);
+        flat += moved, bytes -= moved, offset = 0;
+    }
+}
+
 INLINE void move_strided(View view, size_t offset, size_t bytes, char *flat, bool writing) {
     const Strides *strides = view.strides;
     const Axis *axes = strides->axes;
     offset += strides->skipped;
+    if (!strides->run) {
+        move_joined(view, offset, bytes, flat, writing);
+        return;
+    }
     size_t run = strides->run, skip = offset % run, number = offset / run;
     int64_t index[MAX_AXES], position = 0;
     for (int axis = 0; axis < strides->count; axis++) {

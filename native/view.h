@@ -12,7 +12,8 @@ typedef struct {
     int64_t length, stride;
 } Axis;
 
-/* Runs of `run` adjacent bytes, placed by `axes`: innermost first, strides in bytes. */
+/* Runs of `run` adjacent bytes, placed by `axes`: innermost first, strides in bytes. If `run` is 0 the view joins
+ * several buffers, and each "axis" is the size of one and its distance from the base. */
 typedef struct {
     size_t run;
     size_t skipped; /* The view begins this many bytes into the tensor. */

@@ -25,6 +25,8 @@ class OnDevice:
     mark: Any = None
 
 
+# Several contiguous buffers as one: the pointer and the size of each.
+Joined: TypeAlias = list[tuple[int, int]]
 Address: TypeAlias = Memory | OnDevice
 Addresses: TypeAlias = Sequence[Address | None]
 # A call's name, or its number among the unnamed calls of its process set.

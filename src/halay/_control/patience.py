@@ -12,11 +12,13 @@ from halay._errors import HorovodInternalError, notice
 
 # Signals that land on another thread reach Python's handlers only between waits.
 TICK_SECONDS = 0.2
+_ADVICE = "Allow more time with --start-timeout (HOROVOD_START_TIMEOUT)."
 
 
 class StartWatch:
-    def __init__(self, settings: Settings, purpose: str) -> None:
+    def __init__(self, settings: Settings, purpose: str, advice: str = _ADVICE) -> None:
         self._patience = settings.start
+        self._advice = advice
         self._subject = f"{purpose}: rank {settings.placement.rank}"
         self._began = time.monotonic()
         self._next_warning = self._patience.warn_after
@@ -37,8 +39,7 @@ class StartWatch:
         text = f"{self._subject} has waited {waited:.0f} s for {missing} to call it too{hint}"
         diagnosis = consult_in_meeting()
         if waited >= self._patience.fail_after:
-            advice = "Allow more time with --start-timeout (HOROVOD_START_TIMEOUT)."
-            raise HorovodInternalError(f"{text}. {advice}{diagnosis.details}")
+            raise HorovodInternalError(f"{text}. {self._advice}{diagnosis.details}")
         self._next_warning = waited + self._patience.warn_after
         if diagnosis.is_speaker:
             notice(text + diagnosis.details)

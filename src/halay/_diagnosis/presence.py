@@ -90,6 +90,10 @@ class Presence:
             self._first_seated_at = self._meeting_began = time.monotonic()
             self._waited = 0.0
 
+    def seat_if_unseated(self, rank: int) -> None:
+        if self._first_seated_at is None:
+            self.seat(rank)
+
     @contextlib.contextmanager
     def meet(self, call: str, numbers: Collection[int] = ()) -> Iterator[None]:
         self.meeting, self.meeting_numbers, self._meeting_began = Call(call), numbers, time.monotonic()

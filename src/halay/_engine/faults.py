@@ -38,18 +38,20 @@ class StallError(HorovodInternalError):
 
 class StallWatch:
     def __init__(self, patience: Patience, members: Members, me: int) -> None:
-        self._patience = patience
+        self.patience = patience
         self._members = members
         self._me = me
         self._last_warning = -float("inf")
         # The session sets it. It gets the call and the ranks that it seems to wait for, and gives None if the process
         # set has ended meanwhile.
         self.consult: Callable[[str, list[int]], Diagnosis | None] = lambda call, suspects: Diagnosis()
+        # The same for a send or a receive, and its peers. The last argument says that it has ended meanwhile.
+        self.consult_peers: Callable[[str, list[int], Callable[[], bool]], Diagnosis] = lambda *_: Diagnosis()
         # The call that this member would warn of, whom it waits for, and until when that is news.
-        self._overdue = ("", "", 0.0)
+        self._overdue = self._overdue_delivery = ("", "", 0.0)
 
     def check(self, call: str, waited: float, find_missing: Callable[[], list[int]]) -> None:
-        if not (self._patience.is_warning_near(waited) or self._is_due(waited)) or not (missing := find_missing()):
+        if not (self.patience.is_warning_near(waited) or self._is_due(waited)) or not (missing := find_missing()):
             return
         try:
             self._overdue = (call, self._members.describe(missing), math.inf)
@@ -63,14 +65,32 @@ class StallWatch:
             advice = "On a device, every rank must call its process sets in the same order."
             self._report(call, waited, f"its earlier {call_ahead} to start. {advice}", Diagnosis())
 
+    def check_delivery(
+        self, call: str, is_send: bool, waited: float, peers: list[int], tags: list[int], is_done: Callable[[], bool]
+    ) -> None:
+        """`tags` are those of the peers' messages that no receive has asked for."""
+        if not (self.patience.is_warning_near(waited) or self._is_due(waited)):
+            return
+        who = self._members.describe(peers)
+        try:
+            self._overdue_delivery = (call, who, math.inf)
+            if self._is_due(waited):
+                diagnosis = self.consult_peers(call, [self._members.ranks[peer] for peer in peers], is_done)
+                advice = "to receive it. Every send needs a recv" if is_send else "to send. Every recv needs a send"
+                others = f" Messages with other tags have come: {', '.join(map(str, tags[:8]))}." if tags else ""
+                if not is_done():
+                    self._report(call, waited, f"{who} {advice} with the same tag.{others}", diagnosis)
+        finally:
+            self._overdue_delivery = (call, who, time.monotonic() + _FRESH_SECONDS)
+
     def overdue_for(self, call: str) -> str:
         """For any thread: whom the call waits for, if it has waited long enough for a warning."""
-        overdue, missing, until = self._overdue
-        return missing if call == overdue and time.monotonic() < until else ""
+        now, entries = time.monotonic(), (self._overdue, self._overdue_delivery)
+        return next((missing for overdue, missing, until in entries if call == overdue and now < until), "")
 
     def _is_due(self, waited: float) -> bool:
         since_warning = time.monotonic() - self._last_warning
-        return waited >= self._patience.fail_after or min(waited, since_warning) >= self._patience.warn_after
+        return waited >= self.patience.fail_after or min(waited, since_warning) >= self.patience.warn_after
 
     def _diagnose(self, call: str, waited: float, missing: list[int], find_missing: Callable[[], list[int]]) -> None:
         ranks = self._members.ranks
@@ -82,7 +102,7 @@ class StallWatch:
 
     def _report(self, call: str, waited: float, awaited: str, diagnosis: Diagnosis) -> None:
         text = f"{call}: rank {self._members.ranks[self._me]} has waited {waited:.0f} s for {awaited}"
-        if waited >= self._patience.fail_after:
+        if waited >= self.patience.fail_after:
             raise StallError(f"{text} {self._members.wording.time_limit}{diagnosis.details}")
         self._last_warning = time.monotonic()
         if diagnosis.is_speaker:

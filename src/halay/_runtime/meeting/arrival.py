@@ -6,7 +6,7 @@ import hashlib
 import os
 import socket
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from halay._config import Launcher, Placement, Settings
@@ -14,10 +14,11 @@ from halay._control import client
 from halay._control.addresses import network_identity, own_addresses
 from halay._control.door import Door
 from halay._control.messages import peer_process
+from halay._control.patience import StartWatch
 from halay._control.seating import Card, Seat
 from halay._control.server import Rendezvous
 from halay._runtime import membership
-from halay._runtime.meeting import mpi, pmi
+from halay._runtime.meeting import mpi, pmi, store
 from halay._transport import mpi_library
 
 # How often each group of ranks has called init(). It keeps the names of their meetings apart.
@@ -72,6 +73,28 @@ def arrive(
     if seat is None or seat.host_count == 1:
         return Arrival(settings, placement, members, communicator)
     return Arrival(settings, placement, members, communicator, seat, door)
+
+
+def arrive_through(
+    meeting_place: Any,
+    settings: Settings,
+    ranks: Sequence[int],
+    watch: StartWatch,
+    check: Callable[[], object],
+    lasting: contextlib.ExitStack,
+    passing: contextlib.ExitStack,
+) -> Arrival:
+    """Meet `ranks` through a torch store, whatever started them. No port is opened unless they span hosts."""
+    rank = settings.placement.rank
+    if len(ranks) == 1:
+        alone = Placement(hostname=settings.placement.hostname)
+        return Arrival(dataclasses.replace(settings, placement=alone), alone, [0])
+    seat, door = store.take_seat(meeting_place, rank, ranks, _make_card(settings, None), watch, check), None
+    if seat.host_count > 1:
+        door = passing.enter_context(Door())
+        seat = store.take_seat(meeting_place, rank, ranks, _make_card(settings, door), watch, check)
+    settings = _host_rendezvous(settings, seat.placement, seat.meeting, seat.host, lasting)
+    return Arrival(settings, seat.placement, range(len(ranks)), None, seat if door else None, door)
 
 
 def _arrive_as_worker(settings: Settings, member: membership.Membership, passing: contextlib.ExitStack) -> Arrival:

@@ -1,0 +1,248 @@
+"""Each collective against what one process computes."""
+
+import functools
+import gc
+import weakref
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed import ReduceOp
+from torch.distributed import _functional_collectives as functional
+
+from tests.c10d.groups import assert_equal, default_group, values
+
+LARGE = 300_001  # It takes several steps, and its parts straddle them.
+FOLDS = {
+    "SUM": torch.add,
+    "PRODUCT": torch.mul,
+    "MIN": torch.minimum,
+    "MAX": torch.maximum,
+    "BAND": torch.bitwise_and,
+    "BOR": torch.bitwise_or,
+    "BXOR": torch.bitwise_xor,
+}
+
+
+def call(function, is_async, *arguments, **options):
+    work = function(*arguments, async_op=is_async, **options)
+    assert (work is not None) == is_async
+    if work is not None:
+        work.wait()
+
+
+def check_reductions(rank, size, op, count, dtype, expected_of, is_async):
+    own = functools.partial(values, rank, count * size, dtype)
+    expected = expected_of([values(other, count * size, dtype) for other in range(size)])
+    call(dist.all_reduce, is_async, result := own(), op)
+    assert_equal(result, expected)
+    call(dist.reduce, is_async, result := own(), size - 1, op)
+    assert_equal(result, expected if rank == size - 1 else own())
+    call(dist.reduce_scatter_single, is_async, result := torch.zeros(count, dtype=dtype), own(), op)
+    assert_equal(result, expected.chunk(size)[rank])
+    call(dist.reduce_scatter, is_async, result.zero_(), [part.clone() for part in own().chunk(size)], op)
+    assert_equal(result, expected.chunk(size)[rank])
+
+
+@pytest.mark.transports("memory", "gloo")
+@pytest.mark.ranks(1, 3)
+@pytest.mark.parametrize("is_async", [False, True])
+def test_every_op(tmp_path, is_async):
+    with default_group(tmp_path) as (rank, size):
+        for name, fold in FOLDS.items():
+            dtypes = [torch.int64, torch.uint8, torch.bool] + [torch.float32, torch.bfloat16] * (name[0] != "B")
+            for dtype, count in [*((dtype, 7) for dtype in dtypes), (torch.int32, LARGE)]:
+                expected_of = functools.partial(functools.reduce, fold)
+                check_reductions(rank, size, getattr(ReduceOp, name), count, dtype, expected_of, is_async)
+        for op, expected_of in [
+            (ReduceOp.AVG, lambda parts: sum(parts) / size),
+            (ReduceOp.PREMUL_SUM(0.25), lambda parts: sum(parts) / 4),
+            (ReduceOp.PREMUL_SUM(torch.tensor([2.0])), lambda parts: sum(parts) * 2),
+        ]:
+            check_reductions(rank, size, op, 5, torch.float64, expected_of, is_async)
+
+
+def check_moves(rank, size, count, is_async, make=torch.clone):
+    """`make` gives a tensor with the same values, in the layout under test."""
+
+    def part(sender, receiver=0):
+        return make(values(sender * size + receiver, count))
+
+    def blanks():
+        return [make(torch.zeros(count)) for _ in range(size)]
+
+    everyone, root = range(size), size - 1
+    call(dist.broadcast, is_async, result := part(rank), root)
+    assert_equal(result, part(root))
+    call(dist.all_gather, is_async, results := blanks(), part(rank))
+    assert_equal(results, list(map(part, everyone)))
+    call(dist.all_gather_single, is_async, result := make(torch.zeros(size * count)), part(rank))
+    assert_equal(result, torch.cat(results))
+    call(dist.gather, is_async, part(rank), results := blanks() if rank == root else None, root)
+    assert_equal(results, list(map(part, everyone)) if rank == root else None)
+    outgoing, incoming = [part(rank, other) for other in everyone], [part(other, rank) for other in everyone]
+    call(dist.scatter, is_async, result := blanks()[0], outgoing if rank == root else None, root)
+    assert_equal(result, part(root, rank))
+    call(dist.all_to_all, is_async, results := blanks(), outgoing)
+    assert_equal(results, incoming)
+    call(dist.all_to_all_single, is_async, result := make(torch.zeros(size * count)), make(torch.cat(outgoing)))
+    assert_equal(result, torch.cat(incoming))
+    call(dist.reduce_scatter, is_async, result := blanks()[0], outgoing)
+    assert_equal(result, sum(incoming))
+    call(dist.barrier, is_async)
+
+
+def check_uneven_sizes(rank, size):
+    everyone = range(size)
+    dist.all_gather(results := [torch.zeros(other) for other in everyone], values(rank, rank))
+    assert_equal(results, [values(other, other) for other in everyone])
+    dist.reduce_scatter(result := torch.zeros(rank), [values(rank, other) for other in everyone])
+    assert_equal(result, sum(values(other, rank) for other in everyone))
+
+    def rows(sender, receiver):
+        return values(sender * size + receiver, 2 * (2 * sender + receiver)).view(-1, 2)
+
+    outgoing, incoming = [rows(rank, other) for other in everyone], [rows(other, rank) for other in everyone]
+    dist.all_to_all(results := list(map(torch.zeros_like, incoming)), outgoing)
+    assert_equal(results, incoming)
+    result = torch.zeros_like(torch.cat(incoming))
+    dist.all_to_all_single(result, torch.cat(outgoing), list(map(len, incoming)), list(map(len, outgoing)))
+    assert_equal(result, torch.cat(incoming))
+
+
+@pytest.mark.transports("memory", "gloo")
+@pytest.mark.ranks(1, 3)
+def test_moves(tmp_path):
+    with default_group(tmp_path) as (rank, size):
+        for is_async in (False, True):
+            for count in (0, 5, LARGE):
+                check_moves(rank, size, count, is_async)
+            check_moves(rank, size, 5, is_async, lambda tensor: torch.stack([tensor, tensor], 1)[:, 0])
+            check_moves(rank, size, 5, is_async, lambda tensor: torch._neg_view(-tensor))
+        check_uneven_sizes(rank, size)
+
+
+@pytest.mark.ranks(3, environments={"device": {"HALAY_DEVICE_BACKENDS": "cpu:gloo"}})
+def test_the_path_of_a_gpu(tmp_path):
+    with default_group(tmp_path) as (rank, size):
+        for is_async in (False, True):
+            check_moves(rank, size, 5, is_async)
+            check_reductions(rank, size, ReduceOp.SUM, 5, torch.float32, sum, is_async)
+        check_uneven_sizes(rank, size)
+        assert_equal(dist.all_reduce(torch.ones(2), async_op=True).get_future().wait(), [torch.full((2,), 3.0)])
+        with pytest.raises(ValueError, match="Use a tensor in host memory"):
+            dist.all_reduce(torch.ones(1, dtype=torch.int32), ReduceOp.BOR)
+
+
+@pytest.mark.ranks(3)
+def test_an_output_may_share_memory_with_the_input(tmp_path):
+    with default_group(tmp_path) as (rank, size):
+        everyone = [values(other, size * LARGE) for other in range(size)]
+        whole = everyone[rank].clone()
+        dist.reduce_scatter_single(whole.chunk(size)[rank], whole)
+        dist.all_gather_single(whole, whole.chunk(size)[rank])
+        assert_equal(whole, sum(everyone))
+
+        def splits(member):
+            return [LARGE + (LARGE // 2) * ((member + other) % size - 1) for other in range(size)]
+
+        whole = everyone[rank].clone()
+        dist.all_to_all_single(whole, whole, splits(rank), splits(rank))
+        assert_equal(whole, torch.cat([everyone[other].split(splits(other))[rank] for other in range(size)]))
+
+
+@pytest.mark.ranks(2)
+def test_coalesced_forms(tmp_path):
+    with default_group(tmp_path) as (rank, size):
+
+        def pair(member):
+            return [values(member, 2), values(member, 8)]
+
+        total = list(map(torch.add, pair(0), pair(1)))
+        assert_equal(dist.all_reduce_coalesced(pair(rank), async_op=True).wait(), total)
+        dist.all_gather_coalesced(lists := [pair(9), pair(9)], pair(rank))
+        assert_equal(lists, [pair(0), pair(1)])
+        for device in (None, torch.device("cpu")):
+            gathered, scattered = [torch.zeros(4), torch.zeros(16)], [torch.zeros(1), torch.zeros(4)]
+            for function, outputs in [(dist.all_gather_single, gathered), (dist.reduce_scatter_single, scattered)]:
+                with dist._coalescing_manager(device=device, async_ops=True) as manager:
+                    for output, tensor in zip(outputs, pair(rank), strict=True):
+                        function(output, tensor)
+                manager.wait()
+            assert_equal(gathered, list(map(torch.cat, zip(pair(0), pair(1), strict=True))))
+            assert_equal(scattered, [tensor.chunk(size)[rank] for tensor in total])
+
+
+@pytest.mark.ranks(2)
+def test_functional_collectives(tmp_path):
+    with default_group(tmp_path) as (rank, _):
+        world, own, both = dist.group.WORLD, values(rank), torch.stack([values(0), values(1)])
+        assert_equal(functional.all_reduce(own, "max", world).wait(), both.amax(0))
+        assert_equal(functional.broadcast(own, 1, world).wait(), both[1])
+        assert_equal(functional.all_gather_tensor(own, 0, world).wait(), both.ravel())
+        assert_equal(functional.reduce_scatter_tensor(own, "sum", 0, world).wait(), both.sum(0).chunk(2)[rank])
+        assert_equal(functional.all_to_all_single(own, None, None, world).wait(), both.chunk(2, 1)[rank].ravel())
+        dist.all_reduce(pending := functional.all_reduce(own, "sum", world))
+        assert_equal(pending.wait(), 2 * both.sum(0))
+
+
+@pytest.mark.ranks(3)
+def test_objects_and_sparse_tensors(tmp_path):
+    with default_group(tmp_path) as (rank, size):
+        expected = [{"rank": "x" * other} for other in range(size)]
+        dist.all_gather_object(gathered := [None] * size, expected[rank])
+        assert gathered == expected
+        dist.gather_object(expected[rank], gathered := [None] * size if rank == 1 else None, 1)
+        assert gathered == (expected if rank == 1 else None)
+        dist.scatter_object_list(received := [None], expected if rank == 2 else None, 2)
+        assert received == [expected[rank]]
+        dist.broadcast_object_list(received, 1)
+        assert received == [expected[1]]
+
+        def dense(member):
+            return values(member, 8).view(4, 2) * (torch.arange(4) < member)[:, None]
+
+        dist.all_reduce(summed := dense(rank).to_sparse(1))
+        assert_equal(summed.to_dense(), sum(map(dense, range(size))))
+
+
+@pytest.mark.ranks(2)
+def test_calls_in_flight_run_in_order(tmp_path):
+    with default_group(tmp_path) as (rank, _):
+        tensor = torch.ones(3)
+        if rank:
+            works = [dist.all_reduce(tensor, async_op=True) for _ in range(10)]
+            assert all(work.wait() for work in reversed(works))
+        else:
+            for _ in range(10):
+                dist.all_reduce(tensor)
+        assert tensor.tolist() == [1024] * 3
+
+
+@pytest.mark.ranks(2)
+def test_a_futures_callback_may_wait_for_another_call(tmp_path):
+    """As DDP's PowerSGD hook does."""
+
+    def again(future):
+        return dist.all_reduce(future.value()[0], async_op=True).get_future().wait()
+
+    with default_group(tmp_path):
+        for _ in range(20):
+            work = dist.all_reduce(tensor := torch.ones(2), async_op=True)
+            assert_equal(work.get_future().then(again).wait(), [torch.full((2,), 4.0)])
+            assert work.is_completed() and work.is_success() and work.result()[0] is tensor
+
+
+@pytest.mark.ranks(2)
+def test_a_finished_call_keeps_no_tensor_alive(tmp_path):
+    with default_group(tmp_path):
+        gc.disable()
+        try:
+            work = dist.all_reduce(tensor := torch.ones(2), async_op=True)
+            work.get_future().wait()
+            watched = weakref.ref(tensor)
+            dist.destroy_process_group()  # The thread that ran the call has let go of it by then.
+            del work, tensor
+            assert watched() is None
+        finally:
+            gc.enable()
