@@ -95,7 +95,7 @@ def test_output_appears_while_the_job_runs_and_only_the_heartbeat_wakes_an_idle_
 
         def slept_throughout():
             before = [(each.num_ctx_switches(), each.cpu_times()) for each in watched]
-            time.sleep(0.5)
+            time.sleep(0.25)  # The agent looks for frozen ranks twice a second.
             return before == [(each.num_ctx_switches(), each.cpu_times()) for each in watched]
 
         wait_until(slept_throughout)
