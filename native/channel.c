@@ -11,13 +11,14 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "spin.h"
+
 #define HEADER_BYTES 4096
 /* Small slots stay in cache. They grow with the set, so that each member's lane is still worth a step. */
 #define MIN_CAPACITY (256 * 1024)
 #define LANE_BYTES (32 * 1024)
 #define MAX_CAPACITY (1024 * 1024)
 
-#define SPIN_NS 30000
 /* Waking from a futex can take longer than a step, after which the two sides put each other to sleep in turn.
  * So a wait goes on yielding for a while, which leaves the core to anything else that wants it. */
 #define YIELD_NS 2000000
@@ -33,20 +34,6 @@ struct Shared {
     Bell step_complete;
     Bell round_open;
 };
-
-static int64_t now_ns(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
-}
-
-static inline void relax(void) {
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#elif defined(__aarch64__)
-    __asm__ volatile("isb");
-#endif
-}
 
 /* A sleeper counts itself before its last look, and a ringer looks after its change. All of these accesses
  * are sequentially consistent, so one of the two sees the other. */

@@ -1,6 +1,7 @@
 /* halay._native. halay/_native.pyi describes each call. */
 #include "arguments.h"
 #include "graphs.h"
+#include "pipe_object.h"
 #include "pulse.h"
 
 #include <errno.h>
@@ -409,14 +410,11 @@ static PyObject *dump_stacks_with(PyObject *module, PyObject *args) {
     { #name, (PyCFunction)(void (*)(void))method_##name, convention, NULL }
 
 static PyMethodDef channel_methods[] = {
-    ENTRY(agree, METH_FASTCALL),       ENTRY(exchange, METH_FASTCALL),
-    ENTRY(listen, METH_FASTCALL),      ENTRY(allreduce, METH_FASTCALL),
-    ENTRY(broadcast, METH_FASTCALL),   ENTRY(reducescatter, METH_FASTCALL),
-    ENTRY(allgather, METH_FASTCALL),   ENTRY(alltoall, METH_FASTCALL),
-    ENTRY(wake, METH_NOARGS),          ENTRY(abort, METH_VARARGS),
-    ENTRY(fault, METH_NOARGS),         ENTRY(close, METH_NOARGS),
-    ENTRY(late_members, METH_VARARGS), ENTRY(waited, METH_NOARGS),
-    {0},
+    ENTRY(agree, METH_FASTCALL),       ENTRY(exchange, METH_FASTCALL),  ENTRY(listen, METH_FASTCALL),
+    ENTRY(allreduce, METH_FASTCALL),   ENTRY(broadcast, METH_FASTCALL), ENTRY(reducescatter, METH_FASTCALL),
+    ENTRY(allgather, METH_FASTCALL),   ENTRY(alltoall, METH_FASTCALL),  ENTRY(wake, METH_NOARGS),
+    ENTRY(abort, METH_VARARGS),        ENTRY(fault, METH_NOARGS),       ENTRY(close, METH_NOARGS),
+    ENTRY(late_members, METH_VARARGS), ENTRY(waited, METH_NOARGS),      {0},
 };
 
 static PyType_Slot channel_slots[] = {
@@ -450,7 +448,7 @@ PyMODINIT_FUNC PyInit__native(void) {
     PyObject *module = PyModule_Create(&definition);
     PyObject *type = module ? PyType_FromSpec(&channel_spec) : NULL;
     ChannelFault = type ? PyErr_NewException("halay._native.ChannelFault", NULL, NULL) : NULL;
-    if (!ChannelFault || PyModule_AddFunctions(module, graph_functions) ||
+    if (!ChannelFault || add_pipes(module) || PyModule_AddFunctions(module, graph_functions) ||
         PyModule_AddFunctions(module, tensorflow_functions) || PyModule_AddFunctions(module, xla_functions) ||
         PyModule_AddObjectRef(module, "Channel", type) || PyModule_AddObjectRef(module, "ChannelFault", ChannelFault))
         Py_CLEAR(module);

@@ -1,7 +1,7 @@
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from halay._request import Address, Label
+from halay._request import Address, Label, Memory
 
 class ChannelFault(Exception):
     """The channel has ended. The arguments are the cause and the member that caused it."""
@@ -54,6 +54,23 @@ class Channel:
     def fault(self) -> tuple[int, int] | None: ...
     def close(self) -> None: ...
 
+class Pipe:
+    """As in native/pipe.h."""
+
+    def __new__(cls, socket: int, memory: int, is_caller: bool, crowded: bool, /) -> Pipe: ...
+    def write(self, head: bytes, body: Memory | None, size: int, done: int, lingers: bool, /) -> int: ...
+    def read(self, body: Memory | None, size: int, done: int, lingers: bool, /) -> int: ...
+    def read_head(self) -> bytes | None: ...
+    def ending(self) -> int:
+        """The cause for which the other end has gone, or 0."""
+
+    def stop(self) -> None:
+        """From now on, it counts as ended, and reads and writes move nothing."""
+
+# These two are described in native/pipe.h. `counter` is the address of 64 bits.
+def spin_on(pipes: tuple[Pipe, ...], counter: int, seen: int, seconds: float, /) -> bool: ...
+def sleep_on(pipes: tuple[Pipe, ...], others: list[int], milliseconds: int, listens: bool, /) -> bool: ...
+def copy_into(target: Memory, source: int, size: int, /) -> None: ...
 def address_of(buffer: object, /) -> int:
     """Where the first element of an object with the buffer protocol lies."""
 

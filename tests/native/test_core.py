@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -18,7 +19,7 @@ from tests.requirements import require_programs
 HERE = Path(__file__).parent
 NATIVE = ROOT / "native"
 # The files that need Python.
-GLUE = [NATIVE / f"{name}.c" for name in ("module", "arguments", "graphs", "tensorflow_kernel", "xla_handler")]
+GLUE = [path for path in NATIVE.glob("*.c") if re.search(r"\bPyObject\b", path.read_text())]
 FLAGS = ["-std=gnu11", "-O1", "-g1", "-D_GNU_SOURCE", "-ffp-contract=off", "-pthread"]
 STRICT = ["-Wall", "-Wextra", "-Wno-unused-parameter", "-Werror"]
 MEMORY = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]

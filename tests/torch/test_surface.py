@@ -1,4 +1,4 @@
-"""The public names and parameters are those of Horovod 0.28.1."""
+"""The public names and parameters are those of Horovod 0.28.1, with a few additions."""
 
 import importlib
 import inspect
@@ -61,6 +61,18 @@ PARAMETERS = dict.fromkeys(WITHOUT_PARAMETERS.split(), "") | {
 }
 ADDED_NAMES = {"MismatchError", "is_homogeneous"}
 ADDED_PARAMETERS = {"allgather_object": ["process_set"]}
+ADDED_CALLS = {
+    name + form: parameters
+    for form in ("", "_async")
+    for name, parameters in {
+        "gather": "tensor root_rank name process_set",
+        "scatter": "tensor root_rank splits name process_set",
+        "reduce": "tensor root_rank op name process_set",
+        "send": "tensor dst tag process_set",
+        "recv": "tensor src tag process_set",
+    }.items()
+}
+PARAMETERS |= ADDED_CALLS
 NAMES = {*VALUES.split(), *PARAMETERS, *ADDED_NAMES}
 
 

@@ -1,11 +1,12 @@
 """The blocking collectives, beneath their public signatures."""
 
 from collections.abc import Sequence
-from typing import Any, Generic
+from typing import Any, Generic, cast
 
 from halay._api import calls
 from halay._api.adapter import Adapter, T
 from halay._api.signatures import for_reduction
+from halay._request import Memory
 from halay._runtime.process_sets import ProcessSet, engine_of
 
 
@@ -74,3 +75,19 @@ class Blocking(Generic[T]):
 
     def alltoall(self, tensor: T, splits: Any, name: str | None, process_set: ProcessSet) -> tuple[T, list[int]]:
         return calls.alltoall(self.adapter, tensor, splits, name, process_set).run()
+
+    def gather(self, tensor: T, root_rank: int, name: str | None, process_set: ProcessSet) -> T:
+        return calls.gather(self.adapter, tensor, root_rank, name, process_set).run()[0]
+
+    def scatter(self, tensor: T, root_rank: int, splits: Any, name: str | None, process_set: ProcessSet) -> T:
+        return calls.scatter(self.adapter, tensor, root_rank, splits, name, process_set).run()[0]
+
+    def reduce(self, tensor: T, root_rank: int, op: int, name: str | None, process_set: ProcessSet) -> T:
+        return calls.reduce(self.adapter, tensor, root_rank, op, name, process_set).run()[0]
+
+    def in_host_memory(self, tensor: T, writable: bool) -> tuple[T, Memory]:
+        """For a message: the tensor or a copy, and where that lies. A framework with devices overrides it."""
+        if (address := self.adapter.address(tensor, writable)) is None:
+            tensor = self.adapter.stage(tensor)
+            address = self.adapter.address(tensor)
+        return tensor, cast(Memory, address)

@@ -9,27 +9,28 @@ from halay._api.adapter import Adapter, T
 from halay._api.handles import Call
 from halay._api.operands import Operands, check_distinct_elements
 from halay._engine.engine import Engine
-from halay._request import Addresses, Kind, Payloads, Request, divide_rows, pack_counts, unpack_counts
+from halay._request import Addresses, Kind, Payloads, Request, Signature, divide_rows, pack_counts, unpack_counts
 from halay._runtime.process_sets import ProcessSet, engine_of
 
 
 class Preparing:
     """Brackets the checks of a call. If they raise here, the other ranks are told, and raise as well."""
 
-    __slots__ = ("_engine", "_kind", "_name")
+    __slots__ = ("_call", "_engine", "_kind", "_name")
 
-    def __init__(self, kind: Kind, name: str | None, process_set: ProcessSet) -> None:
+    def __init__(self, kind: Kind, name: str | None, process_set: ProcessSet, call: str = "") -> None:
         signatures.check_name(name)
         self._engine = engine_of(process_set)
         self._kind = kind
         self._name = name
+        self._call = call
 
     def __enter__(self) -> Engine:
         return self._engine
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         if isinstance(error, Exception):
-            self._engine.refuse(self._kind, self._name, f"{type(error).__name__}: {error}")
+            self._engine.refuse(self._kind, self._name, f"{type(error).__name__}: {error}", self._call)
 
 
 def allreduce(
@@ -127,8 +128,57 @@ def alltoall(
     with Preparing(Kind.ALLTOALL, name, process_set) as engine:
         operands = Operands(adapter, [tensor])
         signature = signatures.for_rows(adapter, Kind.ALLTOALL, operands.forms, note, operands.devices)
-        shape = operands.forms[0][1]
-        sent = signatures.check_splits(splits, shape[0], len(engine.members))
+        sent = signatures.check_splits(splits, operands.forms[0][1][0], len(engine.members))
+    return _send_rows(engine, signature, name, operands, sent)
+
+
+def gather(
+    adapter: Adapter[T], tensor: T, root_rank: int, name: str | None, process_set: ProcessSet
+) -> Call[tuple[T, list[int]]]:
+    """The result is as `alltoall`'s."""
+    with Preparing(Kind.ALLTOALL, name, process_set, "gather") as engine:
+        operands = Operands(adapter, [tensor])
+        signature = _for_rows_with_root(adapter, operands, "gather", root_rank, engine)
+    sent = [operands.forms[0][1][0] * (rank == signature.root) for rank in engine.members.ranks]
+    return _send_rows(engine, signature, name, operands, sent)
+
+
+def scatter(
+    adapter: Adapter[T], tensor: T, root_rank: int, splits: Any, name: str | None, process_set: ProcessSet
+) -> Call[tuple[T, list[int]]]:
+    """The result is as `alltoall`'s."""
+    with Preparing(Kind.ALLTOALL, name, process_set, "scatter") as engine:
+        operands = Operands(adapter, [tensor])
+        signature = _for_rows_with_root(adapter, operands, "scatter", root_rank, engine)
+        sent = [0] * len(engine.members)
+        if signature.root == engine.members.ranks[engine.me]:
+            sent = signatures.check_splits(splits, operands.forms[0][1][0], len(sent), "scatter")
+    return _send_rows(engine, signature, name, operands, sent)
+
+
+def reduce(
+    adapter: Adapter[T], tensor: T, root_rank: int, op: int, name: str | None, process_set: ProcessSet
+) -> Call[list[T]]:
+    with Preparing(Kind.ALLREDUCE, name, process_set, "reduce") as engine:
+        root = signatures.check_root(root_rank, engine.members.ranks)
+        operands = Operands(adapter, [tensor])
+        signature = signatures.for_reduction(adapter, False, op, 1.0, 1.0, operands.forms, devices=operands.devices)
+        is_root = root == engine.members.ranks[engine.me]
+        (target,) = operands.allocate([operands.forms[0][1] if is_root else (0,)])
+    signature = signatures.with_root(signature, "reduce", root)
+    return _call(engine, Request(signature, name, operands.sources, [target if is_root else None]), operands)
+
+
+def _for_rows_with_root(adapter: Adapter[T], operands: Operands[T], call: str, root: int, engine: Engine) -> Signature:
+    signatures.check_has_rows(call, operands.forms[0][1])
+    signature = signatures.for_rows(adapter, Kind.ALLTOALL, operands.forms, "", operands.devices)
+    return signatures.with_root(signature, call, signatures.check_root(root, engine.members.ranks))
+
+
+def _send_rows(
+    engine: Engine, signature: Signature, name: str | None, operands: Operands[T], sent: list[int]
+) -> Call[tuple[T, list[int]]]:
+    shape = operands.forms[0][1]
     received: list[int] = []
 
     def prepare(payloads: Payloads) -> tuple[Addresses, Addresses]:

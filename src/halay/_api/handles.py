@@ -2,8 +2,9 @@
 
 import functools
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
+from halay._engine.delivery import Delivery
 from halay._engine.engine import Engine
 from halay._engine.operation import Operation
 from halay._request import Kind, Request
@@ -11,6 +12,7 @@ from halay._runtime.current import refuse_if_forked
 
 R = TypeVar("R")
 S = TypeVar("S")
+Started = TypeVar("Started", Operation, Delivery)
 
 
 class Call(Generic[R]):
@@ -35,7 +37,7 @@ class Call(Generic[R]):
 
     def start(self) -> "Handle[R]":
         self.request.owner = self.hold()
-        return Handle(self)
+        return Handle(self.engine.submit(self.request), self.engine.poll, self.engine.wait, self.finish)
 
     def start_with(self, on_done: Callable[[Callable[[], R]], None]) -> None:
         """`on_done` is called, from any thread, with a function that returns the result or raises the error."""
@@ -51,17 +53,24 @@ class Call(Generic[R]):
 class Handle(Generic[R]):
     """An asynchronous call. Pass it to `poll()` or `synchronize()`; calling it is the same as the latter."""
 
-    __slots__ = ("_engine", "_finish", "_operation", "_result")
+    __slots__ = ("_finish", "_operation", "_poll", "_result", "_wait")
     _result: R
 
-    def __init__(self, call: Call[R]) -> None:
-        self._engine = call.engine
-        self._finish: Callable[[], R] | None = call.finish
-        self._operation = call.engine.submit(call.request)
+    def __init__(
+        self,
+        operation: Started,
+        poll: Callable[[Started], bool],
+        wait: Callable[[Started], object],
+        finish: Callable[[], R],
+    ) -> None:
+        self._operation: Operation | Delivery = operation
+        self._poll: Callable[[Any], bool] = poll
+        self._wait: Callable[[Any], object] = wait
+        self._finish: Callable[[], R] | None = finish
 
     def __call__(self) -> R:
         refuse_if_forked()
-        self._engine.wait(self._operation)
+        self._wait(self._operation)
         if self._finish is not None:
             self._result = self._finish()
             self._finish = None
@@ -75,7 +84,7 @@ def poll(handle: Handle[R]) -> bool:
     """Whether the call has ended, so that `synchronize()` would not block."""
     _check(handle)
     refuse_if_forked()
-    if not handle._engine.poll(handle._operation):
+    if not handle._poll(handle._operation):
         return False
     if handle._operation.error is None:
         handle()  # A script may now read the tensor of an in-place call, so a staged result must be in it.

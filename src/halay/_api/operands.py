@@ -65,18 +65,24 @@ class Operands(Generic[T]):
 
 
 def check_distinct_elements(address: Address | None) -> None:
-    """Raise for a view such as `expand` makes, which has no room for a result."""
+    if has_shared_elements(address):
+        raise ValueError(
+            "Some elements of this tensor share memory, as after expand(), so it cannot be reduced in "
+            "place. Use the call without the underscore, or pass a copy."
+        )
+
+
+def has_shared_elements(address: Address | None) -> bool:
+    """True for a view such as `expand` makes, which has no room for a result."""
     address = address and _memory(address)
     if not isinstance(address, tuple) or 0 in address[2]:
-        return
+        return False
     _, extent, shape, strides = address
     for stride, length in sorted((abs(s), n) for s, n in zip(strides, shape, strict=True) if n > 1):
         if stride < extent:
-            raise ValueError(
-                "Some elements of this tensor share memory, as after expand(), so it cannot be reduced in "
-                "place. Use the call without the underscore, or pass a copy."
-            )
+            return True
         extent += stride * (length - 1)
+    return False
 
 
 def _memory(address: Address) -> Memory:

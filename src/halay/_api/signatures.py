@@ -1,5 +1,6 @@
 """Checks a call's arguments, and builds its signature. Results are cached, so a repeated call pays for neither."""
 
+import dataclasses
 import functools
 import math
 import operator
@@ -59,20 +60,20 @@ def check_root(root_rank: int, ranks: Sequence[int]) -> int:
     return root
 
 
-def check_splits(splits: Any, rows: int, members: int) -> list[int]:
+def check_splits(splits: Any, rows: int, members: int, call: str = "alltoall") -> list[int]:
     if splits is None:
         if rows % members:
-            raise ValueError(f"alltoall cannot divide {rows} rows evenly among {members} ranks. Pass splits.")
+            raise ValueError(f"{call} cannot divide {rows} rows evenly among {members} ranks. Pass splits.")
         return [rows // members] * members
     try:
         counts = [operator.index(count) for count in (splits.tolist() if hasattr(splits, "tolist") else splits)]
     except TypeError:
-        raise ValueError(f"alltoall's splits must be a list or vector of integers, not {splits!r}.") from None
+        raise ValueError(f"{call}'s splits must be a list or vector of integers, not {splits!r}.") from None
     if not counts:
-        return check_splits(None, rows, members)
+        return check_splits(None, rows, members, call)
     if len(counts) != members or min(counts) < 0 or sum(counts) > rows:
         raise ValueError(
-            f"alltoall's splits are {counts}. They must be {members} counts, one for each rank, none negative, "
+            f"{call}'s splits are {counts}. They must be {members} counts, one for each rank, none negative, "
             f"that add up to at most the tensor's {rows} rows."
         )
     return counts
@@ -97,7 +98,7 @@ def for_reduction(
     for spec in specs:
         _check_reducible(spec.dtype, known_op, is_scaled=(prescale, postscale) != (1, 1))
         if scatters:
-            _check_has_rows(kind, spec)
+            check_has_rows(kind.value, spec.shape)
     return Signature(kind, specs, known_op, prescale, postscale, names=names, note=note, devices=devices)
 
 
@@ -115,18 +116,24 @@ def for_rows(
     """For allgather and alltoall, where the number of rows is each rank's own."""
     specs = describe_tensors(adapter, forms)
     for spec in specs:
-        _check_has_rows(kind, spec)
+        check_has_rows(kind.value, spec.shape)
     ragged = tuple(spec._replace(shape=(ANY_ROWS, *spec.shape[1:])) for spec in specs)
     return Signature(kind, ragged, note=note, devices=devices)
+
+
+@functools.lru_cache(_CACHED)
+def with_root(signature: Signature, call: str, root: int) -> Signature:
+    """For gather, scatter and reduce, which are carried out as another kind."""
+    return dataclasses.replace(signature, call=call, root=root)
 
 
 def describe_tensors(adapter: Adapter[Any], forms: tuple[Form, ...]) -> tuple[TensorSpec, ...]:
     return tuple(TensorSpec(*adapter.describe(dtype), tuple(shape)) for dtype, shape in forms)
 
 
-def _check_has_rows(kind: Kind, spec: TensorSpec) -> None:
-    if not spec.shape:
-        raise ValueError(f"{kind.value} works on rows, and a 0-d tensor has none. Use tensor.reshape(1).")
+def check_has_rows(call: str, shape: tuple[int, ...]) -> None:
+    if not shape:
+        raise ValueError(f"{call} works on rows, and a 0-d tensor has none. Use tensor.reshape(1).")
 
 
 def _check_reducible(dtype: str, op: ReduceOp, is_scaled: bool) -> None:

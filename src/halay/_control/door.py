@@ -44,20 +44,22 @@ class Door(contextlib.AbstractContextManager["Door"]):
     def __init__(self, ip: str = "", port: int = 0) -> None:
         is_dual = not ip and socket.has_dualstack_ipv6()
         family = socket.AF_INET6 if is_dual or ":" in ip else socket.AF_INET
-        self._listener = socket.create_server(
+        self.listener = socket.create_server(
             (ip, port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=is_dual
         )
-        self._listener.setblocking(False)
-        self.port: int = self._listener.getsockname()[1]
+        self.listener.setblocking(False)
+        self.port: int = self.listener.getsockname()[1]
         self._stop = os.eventfd(0, os.EFD_CLOEXEC)
         self._selector = selectors.DefaultSelector()
-        self._selector.register(self._listener, selectors.EVENT_READ)
+        self._selector.register(self.listener, selectors.EVENT_READ)
         self._selector.register(self._stop, selectors.EVENT_READ)
         self._unproven: dict[socket.socket, _Visit] = {}
         self._admitted: queue.SimpleQueue[tuple[Message, socket.socket]] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
 
-    def open(self, secret: str, name: str) -> None:
+    def open(self, secret: str, name: str, on_caller: Callable[[], object] = bool) -> None:
+        """The door's thread calls `on_caller` whenever `take` has one more."""
+        self._on_caller = on_caller
         self._thread = threading.Thread(target=self._serve, args=(f"{secret}/{name}",), name=THREAD_NAME, daemon=True)
         self._thread.start()
 
@@ -74,7 +76,7 @@ class Door(contextlib.AbstractContextManager["Door"]):
             self._thread.join()
         while not self._admitted.empty():
             self._admitted.get()[1].close()
-        for connection in (self._listener, *self._unproven):
+        for connection in (self.listener, *self._unproven):
             connection.close()
         self._selector.close()
         os.close(self._stop)
@@ -84,7 +86,7 @@ class Door(contextlib.AbstractContextManager["Door"]):
             for event, _ in self._selector.select():
                 if not isinstance(event.fileobj, socket.socket):
                     return
-                if event.fileobj is self._listener:
+                if event.fileobj is self.listener:
                     self._accept()
                 elif event.fileobj in self._unproven:
                     self._hear(event.fileobj, key)
@@ -93,7 +95,7 @@ class Door(contextlib.AbstractContextManager["Door"]):
         if len(self._unproven) >= _MAX_UNPROVEN:
             self._release(next(iter(self._unproven))).close()
         try:
-            connection, _ = self._listener.accept()
+            connection, _ = self.listener.accept()
         except OSError:  # The caller has gone, or there are no descriptors left.
             if self._unproven:
                 self._release(next(iter(self._unproven))).close()
@@ -118,6 +120,7 @@ class Door(contextlib.AbstractContextManager["Door"]):
         self._release(connection)
         if hello:
             self._admitted.put((hello, connection))
+            self._on_caller()
         else:
             connection.close()
 
@@ -168,9 +171,9 @@ def _connect(family: int, address: tuple[object, ...], seconds: float, check: Ch
 
 
 def introduce(connection: socket.socket, secret: str, name: str, hello: Message, seconds: float, check: Check) -> None:
-    """The caller's side of the handshake. It leaves the connection with a time-out of `seconds`."""
+    """The caller's side of the handshake. It leaves the connection with a time-out."""
     key, challenge = f"{secret}/{name}", os.urandom(_CHALLENGE_BYTES).hex()
-    connection.settimeout(seconds)
+    connection.settimeout(min(seconds, ANSWER_SECONDS))
     wait = functools.partial(_wait_for, connection, select.POLLIN, time.monotonic() + seconds, check)
     theirs = b""
     while len(theirs) < _CHALLENGE_BYTES:

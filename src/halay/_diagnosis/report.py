@@ -38,7 +38,7 @@ def diagnose(call: Call, me: int, accounts: Mapping[int, Account], suspects: Col
     lines = _grouped(accounts, {rank: _why_missing(accounts[rank]) for rank in missing}, _MISSING_GROUPS)
     if unknown:
         lines.append(f"  {list_ranks(unknown)}: cannot be asked from here. Run `halay status` on the host")
-    elif call.process_set and not missing:
+    elif call.process_set and not missing and not _is_message(call):
         lines.append("  all have made this call, so it is the transfer that is slow or stuck")
     lines += _grouped(accounts, {rank: _how_present(call, accounts[rank]) for rank in waiting}, _WAITING_GROUPS)
     overdue = [
@@ -58,6 +58,10 @@ def describe_absent(workers: Sequence[Account]) -> str:
 
 def _describe_frame(frame: Frame) -> str:
     return f'File "{frame.file}", line {frame.line}, in {frame.function}'
+
+
+def _is_message(call: Call) -> bool:
+    return call.name.startswith(("send to ", "recv from "))
 
 
 def _has_made(call: Call, account: Account) -> bool:
@@ -83,7 +87,7 @@ def _why_missing(account: Account) -> str:
     if account.state is State.WAITING:
         other = account.calls[0]
         awaited = f", waiting for {other.overdue_for}" if other.overdue_for else ""
-        return f"in a different collective: {_in_full(other)}{awaited}"
+        return f"in a different {'call' if _is_message(other) else 'collective'}: {_in_full(other)}{awaited}"
     if account.state is State.STARTING:
         return f"slow: {account.note or 'has not called init() yet'}"
     if account.note:

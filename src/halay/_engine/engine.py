@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 from halay._config import THREAD_NAME, Patience
 from halay._diagnosis.account import Call
+from halay._engine.courier import Courier
 from halay._engine.devices import Devices
 from halay._engine.execute import Agreed, Executor
 from halay._engine.faults import StallError, StallWatch, describe_fault
@@ -21,6 +22,7 @@ from halay._engine.launch_order import Turns, launch_order
 from halay._engine.operation import Operation
 from halay._engine.rounds import Rounds
 from halay._engine.stopwatch import Stopwatch
+from halay._engine.switch import Switch
 from halay._engine.wheel import Claim, Wheel
 from halay._errors import HorovodInternalError
 from halay._plan.members import Members, describe_call
@@ -47,6 +49,7 @@ class Engine:
         on_lost_rank: Callable[[int], None],
         device_backends: Mapping[str, str],
         address: str,
+        switch: Switch,
     ) -> None:
         """`address` is where the other members reach this host, for a device's back end that cannot find it."""
         self.members = members
@@ -61,6 +64,7 @@ class Engine:
         self._rounds = Rounds(self._transport, self._executor, members, me)
         self.stalls = StallWatch(patience, members, me)
         self.stopwatch = Stopwatch(self._transport)
+        self.courier = Courier(members, me, switch, self._transport, self.stalls, self.stopwatch, self._report_loss)
         self._turns = Turns(self._transport, self.stalls, members.ranks)
         self._names_in_flight: dict[tuple[Kind, Label | None], Operation] = {}
         self._progress: list[threading.Thread] = []
@@ -151,7 +155,7 @@ class Engine:
     def open_calls(self, process_set: str) -> list[Call]:
         """For any thread. `process_set` is how the calls should name this one."""
         awaited = self.stopwatch.awaited()
-        calls = [(str(operation), operation in awaited) for operation in list(self._rounds.unfinished)]
+        calls = [(str(each), each in awaited) for each in [*self.unfinished(), *self.courier.unfinished()]]
         _, signature, label = self._wheel.holder.get(0, (0, None, None))
         if signature is not None:
             calls.insert(0, (describe_call(signature, label), True))
@@ -162,6 +166,7 @@ class Engine:
         self._is_closed = True
         self._transport.abort(cause)
         self._wheel.ring()
+        self.courier.close(cause)
         # In a signal handler this thread may be the driver, for whom the progress thread would wait.
         if not self._wheel.is_held_by_this_thread():
             for thread in self._progress:

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from halay import _native
-from halay._engine.operation import Operation
 from halay._transport.interface import Transport
 
 _Result = TypeVar("_Result")
@@ -17,10 +16,10 @@ class Stopwatch:
         # Within a host, two looks at the clock from Python would slow the direct path. So the core times that.
         self._channel = transport if isinstance(transport, _native.Channel) else None
         self.times_direct_calls = self._channel is None
-        self._blocked: dict[int, tuple[float, Operation | None]] = {}  # By thread.
+        self._blocked: dict[int, tuple[float, object]] = {}  # By thread.
         self._total = 0.0
 
-    def time(self, operation: Operation | None, call: Callable[..., _Result], *arguments: Any) -> _Result:
+    def time(self, operation: object, call: Callable[..., _Result], *arguments: Any) -> _Result:
         thread, began = threading.get_ident(), time.monotonic()
         try:
             self._blocked[thread] = (began, operation)
@@ -29,7 +28,7 @@ class Stopwatch:
             self._blocked.pop(thread, None)
             self._total += time.monotonic() - began
 
-    def awaited(self) -> list[Operation | None]:
+    def awaited(self) -> list[object]:
         return [operation for _, operation in list(self._blocked.values())]
 
     def seconds(self) -> float:

@@ -21,7 +21,7 @@ class Wheel:
         # Take the wheel with `holder.setdefault(0, claim) is claim`, and let go with `del holder[0]`. Those are
         # written out where they are used, because entering a function is a point at which an interrupt strikes.
         self.holder: dict[int, Claim] = {}
-        self._bells: set[SimpleQueue[None]] = set()
+        self.bells: set[SimpleQueue[None]] = set()
 
     def is_held_by_this_thread(self) -> bool:
         return self.holder.get(0, (None,))[0] == threading.get_ident()
@@ -31,12 +31,12 @@ class Wheel:
         """A queue to sleep on. It gets every `ring` from now on, so none is lost between a look and a sleep."""
         bell: SimpleQueue[None] = SimpleQueue()
         try:
-            self._bells.add(bell)
+            self.bells.add(bell)
             yield bell
         finally:
-            self._bells.discard(bell)
+            self.bells.discard(bell)
 
     def ring(self) -> None:
-        for bell in tuple(self._bells):
+        for bell in tuple(self.bells):
             if bell.empty():
                 bell.put(None)

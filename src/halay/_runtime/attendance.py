@@ -75,8 +75,12 @@ class Attendance:
                 time.sleep(_ALARM_SECONDS)
             return None if fault() else diagnosis
 
+        def ask_peers(call: str, peers: list[int], is_done: Callable[[], bool]) -> Diagnosis:
+            ranks = {number: rank for rank in (me, *peers) if (number := self.numbers[rank]) is not None}
+            return consult(Call(call, self._name_set(set_id, members)), me, ranks, peers, is_done)
+
         if not self._arrival.is_aside:
-            engine.stalls.consult = ask
+            engine.stalls.consult, engine.stalls.consult_peers = ask, ask_peers
 
     def note_removal(self, engine: Engine) -> None:
         self._transports.pop(engine.members.ranks, None)
@@ -99,6 +103,9 @@ class Attendance:
         for ranks, transport in list(self._transports.items()):
             if rank in ranks:
                 transport.abort(Cause.FROZEN, ranks.index(rank))
+        for engine in list(self._engines.values()):  # Messages outlast a transport that a third rank's exit has ended.
+            if rank in engine.members.ranks:
+                engine.courier.abort(Cause.FROZEN, engine.members.ranks.index(rank))
 
     def _name_set(self, set_id: int, ranks: Sequence[int]) -> str:
         return f"process set {set_id} ({list_briefly(ranks)})" if set_id else self._name or "the global process set"

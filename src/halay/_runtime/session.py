@@ -137,7 +137,11 @@ class Session:
         self._attendance.note_transport(transport, ranks)
 
         def abort(lost: int | None) -> None:
-            transport.abort(Cause.DIED, ranks.index(lost if lost in ranks else self.placement.rank))
+            culprit = ranks.index(lost if lost in ranks else self.placement.rank)
+            transport.abort(Cause.DIED, culprit)
+            for engine in list(self.engines.values()):
+                if engine.members.ranks == ranks:
+                    engine.courier.abort(Cause.DIED, culprit)
 
         if (member := membership.of_this_process()) and not self.is_aside:
             member.on_failure(abort)

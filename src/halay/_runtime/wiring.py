@@ -11,6 +11,7 @@ from halay._control.client import meet
 from halay._control.patience import warning_while_hosts_connect
 from halay._engine.engine import Engine
 from halay._engine.faults import describe_fault
+from halay._engine.switch import Abroad, Switch
 from halay._errors import HorovodInternalError
 from halay._plan.members import Members, Wording
 from halay._runtime import hosts
@@ -42,12 +43,13 @@ class Wiring:
         self._on_transport = on_transport
         self._on_lost_rank = on_lost_rank
         self._wording = wording or Wording()
+        self._call = "init()"  # The latest that has connected ranks.
         self._is_crowded = max(arrival.placement.local_size, launched.placement.local_size) > usable_cores()
 
     def make_engine(self, ranks: tuple[int, ...], connect: Connect) -> tuple[Engine, Transport]:
         # The engine needs the members' hosts, which are known only once the transport is up.
         stall_checks: list[OnWait] = []
-        transport = connect(lambda waited: stall_checks[0](waited))
+        transport = connect(lambda waited: stall_checks[0](waited) if stall_checks else None)
 
         def hand_over(check: OnWait) -> Transport:
             stall_checks.append(check)
@@ -57,8 +59,15 @@ class Wiring:
         self._on_transport(transport, members.ranks)
         address = self.hosts.ip_of(self._rank) if self.hosts else "127.0.0.1"
         me = ranks.index(self._rank)
-        engine = Engine(members, me, hand_over, settings.stall, self._on_lost_rank, settings.device_backends, address)
-        return engine, transport
+        with self._connecting(transport, ranks, self._call):
+            switch = Switch(me, len(ranks), self._is_crowded, self._abroad(ranks) if members.spans_hosts else None)
+            try:
+                switch.learn(transport.exchange(switch.card))
+            except BaseException:
+                switch.close(Cause.FAILED)
+                raise
+        backends = settings.device_backends
+        return Engine(members, me, hand_over, settings.stall, self._on_lost_rank, backends, address, switch), transport
 
     def connect_all(self, call: str, on_wait: OnWait) -> Transport:
         arrival, ranks = self._arrival, tuple(range(self._arrival.placement.size))
@@ -78,24 +87,16 @@ class Wiring:
         me, known = ranks.index(self._rank), self._members(ranks).ranks
         attach = functools.partial(self.attach, [ranks[member] for member in members], call)
         transport = BetweenHosts(attach, host, members, me, on_wait)
-        try:
+        with self._connecting(transport, ranks, call):
             self._on_transport(transport, known)
             with (
                 contextlib.nullcontext() if me else warning_while_hosts_connect(self._arrival.settings, call, known[0])
             ):
                 yield transport
-        except BaseException as error:
-            transport.abort(Cause.FAILED)
-            transport.close()
-            if not isinstance(error, Fault):
-                raise
-            cause, culprit = error.args
-            self._on_lost_rank(known[culprit])
-            raise HorovodInternalError(describe_fault(call, Cause(cause), culprit, self._members(ranks), me)) from None
 
     def attach(self, ranks: Sequence[int], call: str, on_wait: OnWait) -> _native.Channel:
         """The shared memory of these ranks, which are all on this host."""
-        channel, arrival = None, self._arrival
+        channel, arrival, self._call = None, self._arrival, call
         try:
             with meet(arrival.settings, [arrival.known_as[rank] for rank in ranks], call) as memory:
                 channel = shared_memory.attach(memory, ranks.index(self._rank), len(ranks), self._is_crowded, on_wait)
@@ -104,6 +105,26 @@ class Wiring:
                 channel.close()
             raise
         return channel
+
+    @contextlib.contextmanager
+    def _connecting(self, transport: Transport, ranks: tuple[int, ...], call: str) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            transport.abort(Cause.FAILED)
+            transport.close()
+            if not isinstance(error, Fault):
+                raise
+            (cause, culprit), members, me = error.args, self._members(ranks), ranks.index(self._rank)
+            self._on_lost_rank(members.ranks[culprit])
+            raise HorovodInternalError(describe_fault(call, Cause(cause), culprit, members, me)) from None
+
+    def _abroad(self, ranks: tuple[int, ...]) -> Abroad:
+        job, settings = self.hosts, self._arrival.settings
+        assert job is not None
+        here = job.host_of[self._rank]
+        ips = {member: job.ip_of(rank) for member, rank in enumerate(ranks) if job.host_of[rank] != here}
+        return Abroad(job.ip_of(self._rank), ips, settings.secret, settings.unreachable_seconds)
 
     def _members(self, ranks: tuple[int, ...]) -> Members:
         known = tuple(self._known_ranks[rank] for rank in ranks)

@@ -4,9 +4,11 @@ from halay._api.basics import *  # noqa: F403
 from halay._api.blocking import Blocking as _Blocking
 from halay._api.handles import poll as poll
 from halay._api.handles import synchronize as synchronize
+from halay._api.messages import Messages as _Messages
 from halay._api.objects import allgather_object as allgather_object
 from halay._api.objects import broadcast_object as broadcast_object
 from halay._api.reductions import Reductions as _Reductions
+from halay._api.rooted import Rooted as _Rooted
 from halay._api.transfers import Transfers as _Transfers
 from halay.numpy import elastic as elastic
 from halay.numpy._arrays import ArrayAdapter as _ArrayAdapter
@@ -39,3 +41,17 @@ broadcast_async = _transfers.broadcast_async
 broadcast_async_ = _transfers.broadcast_async_
 alltoall = _transfers.alltoall
 alltoall_async = _transfers.alltoall_async
+
+_rooted = _Rooted(_blocking)
+gather = _rooted.gather
+gather_async = _rooted.gather_async
+scatter = _rooted.scatter
+scatter_async = _rooted.scatter_async
+reduce = _rooted.reduce
+reduce_async = _rooted.reduce_async
+
+_messages = _Messages(_blocking)
+send = _messages.send
+send_async = _messages.send_async
+recv = _messages.recv
+recv_async = _messages.recv_async

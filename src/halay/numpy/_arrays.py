@@ -17,7 +17,7 @@ class ArrayAdapter:
             return None
         flags = tensor.flags
         if writable and not flags.writeable:
-            raise ValueError("This array is read-only. Use the call without the underscore, or pass a copy.")
+            raise ValueError("This array is read-only, and the call works in place. Pass a copy.")
         if not tensor.dtype.isnative:
             return None
         pointer = address_of(tensor)

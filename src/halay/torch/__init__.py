@@ -5,9 +5,11 @@ from halay.torch._compat import runs_eagerly as _runs_eagerly  # isort: skip (it
 from halay._api.basics import *  # noqa: F403
 from halay._api.handles import poll as poll
 from halay._api.handles import synchronize as synchronize
+from halay._api.messages import Messages as _Messages
 from halay._api.objects import allgather_object as allgather_object
 from halay._api.objects import broadcast_object as broadcast_object
 from halay._api.reductions import Reductions as _Reductions
+from halay._api.rooted import Rooted as _Rooted
 from halay._api.transfers import Transfers as _Transfers
 from halay.torch import elastic as elastic
 from halay.torch._autograd import differentiable as _differentiable
@@ -45,9 +47,28 @@ broadcast_async_ = _transfers.broadcast_async_
 alltoall = _transfers.alltoall
 alltoall_async = _transfers.alltoall_async
 
+_rooted = _Rooted(_differentiable)
+gather = _rooted.gather
+gather_async = _rooted.gather_async
+scatter = _rooted.scatter
+scatter_async = _rooted.scatter_async
+reduce = _rooted.reduce
+reduce_async = _rooted.reduce_async
+
+_messages = _Messages(_differentiable)
+send = _messages.send
+send_async = _messages.send_async
+recv = _messages.recv
+recv_async = _messages.recv_async
+
 # torch.compile cannot trace a call that talks to other ranks.
 for _function in (
-    *(method for group in (_Reductions, _Transfers) for name, method in vars(group).items() if name[0] != "_"),
+    *(
+        method
+        for group in (_Reductions, _Transfers, _Rooted, _Messages)
+        for name, method in vars(group).items()
+        if name[0] != "_"
+    ),
     *(allgather_object, broadcast_object, broadcast_optimizer_state, broadcast_parameters, sparse_allreduce_async),
     *(barrier, join, poll, synchronize),  # noqa: F405
 ):

@@ -1,7 +1,7 @@
 """The gradients of the collectives.
 
-Their scale is Horovod's. Against the gradient of the sum of all ranks' losses, allreduce and alltoall give it
-exactly, allgather and broadcast divide it by the number of ranks, and reducescatter multiplies it by that.
+Their scale is Horovod's. Against the gradient of the sum of all ranks' losses, allgather and broadcast divide it by
+the number of ranks, reducescatter multiplies it by that, and the others give it exactly.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from halay._api import calls
 from halay._api.blocking import Blocking
-from halay._request import ReduceOp
+from halay._request import Memory, OnDevice, ReduceOp
 from halay._runtime.process_sets import ProcessSet, engine_of
 from halay.torch._tensors import adapter
 
@@ -117,14 +117,45 @@ class Differentiable(Blocking[Tensor]):
     def alltoall(
         self, tensor: Tensor, splits: Any, name: str | None, process_set: ProcessSet
     ) -> tuple[Tensor, list[int]]:
+        output, received = super().alltoall(tensor, splits, name, process_set)
+        return self._record_rows(tensor, output, received, process_set), received
+
+    def gather(self, tensor: Tensor, root_rank: int, name: str | None, process_set: ProcessSet) -> Tensor:
+        output, received = calls.gather(adapter, tensor, root_rank, name, process_set).run()
+        return self._record_rows(tensor, output, received, process_set)
+
+    def scatter(self, tensor: Tensor, root_rank: int, splits: Any, name: str | None, process_set: ProcessSet) -> Tensor:
+        output, received = calls.scatter(adapter, tensor, root_rank, splits, name, process_set).run()
+        return self._record_rows(tensor, output, received, process_set)
+
+    def reduce(self, tensor: Tensor, root_rank: int, op: int, name: str | None, process_set: ProcessSet) -> Tensor:
+        def backward(_: list[int], grads: list[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
+            # The sum of no elements is 0, through which a second derivative reaches the allreduce on every rank.
+            grad = grads[0] if grads[0].shape == shape else grads[0].sum().expand(shape)
+            if op in _LINEAR:
+                return self.allreduce([grad], None, op, 1.0, 1.0, process_set)
+            totals = self.allreduce([grad], None, ReduceOp.Sum, 1.0, 1.0, process_set)
+            return self._through_nonlinear(op, 1.0, inputs, totals, process_set)
+
+        output = super().reduce(tensor, root_rank, op, name, process_set)
+        shape = tensor.shape
+        return _record([tensor], [output], backward, op not in _LINEAR)[0]
+
+    def in_host_memory(self, tensor: Tensor, writable: bool) -> tuple[Tensor, Memory]:
+        tensor, address = super().in_host_memory(tensor, writable)
+        if not isinstance(address, OnDevice):
+            return tensor, address
+        host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+        return host if writable else host.copy_(tensor.detach()), host.data_ptr()
+
+    def _record_rows(self, tensor: Tensor, output: Tensor, received: list[int], process_set: ProcessSet) -> Tensor:
         def backward(_: list[int], grads: list[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
             grad, _received = self.alltoall(grads[0], received, None, process_set)
             # Rows beyond the splits were not sent.
             return [grad if len(grad) == rows else torch.cat([grad, grad.new_zeros(rows - len(grad), *grad.shape[1:])])]
 
-        output, received = super().alltoall(tensor, splits, name, process_set)
         rows = len(tensor)
-        return _record([tensor], [output], backward)[0], received
+        return _record([tensor], [output], backward)[0]
 
     def _through_nonlinear(
         self, op: int, prescale: float, inputs: Sequence[Tensor], grads: list[Tensor], process_set: ProcessSet

@@ -4,7 +4,6 @@ Each member listens at an address that it puts in the store, and every connectio
 """
 
 import contextlib
-import math
 import os
 import socket
 import struct
@@ -13,16 +12,14 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from halay._transport.between.forks import close_in_children
+from halay._transport.between.silence import measure_silence, probe_when_idle, tcp_state
 
 _Address = tuple[str, int]
 
 _SIZE = struct.Struct("N")
 _SEQUENCE_NUMBER = struct.Struct("n")
-# Of the kernel's tcp_info: state, retransmissions, unanswered probes, and milliseconds since data and an ACK came.
-_TCP_INFO = struct.Struct("BxBB48xII")
-_ESTABLISHED, _SYN_SENT = 1, 2
+_SYN_SENT = 2
 _SO_PEERNAME = 28  # Unlike getpeername(), it answers for a socket that is still connecting.
-_MOST_PROBES, _LONGEST_PROBE_PAUSE = 127, 32767
 _LOOK_SECONDS = 0.25
 
 
@@ -62,7 +59,7 @@ class GlooSockets:
             return None
         self._next_look = now + _LOOK_SECONDS
         for host, connection in self._find():
-            if _state(connection) == _SYN_SENT and now - self._calling_since.setdefault(host, now) > self._limit:
+            if tcp_state(connection) == _SYN_SENT and now - self._calling_since.setdefault(host, now) > self._limit:
                 return host
         return None
 
@@ -73,7 +70,7 @@ class GlooSockets:
     def end_connecting(self) -> None:
         """Fail Gloo's call, and hang up in place of each caller that it waits for. Repeat it, as Gloo calls again."""
         for _, connection in self._find():
-            if _state(connection) == _SYN_SENT:
+            if tcp_state(connection) == _SYN_SENT:
                 with contextlib.suppress(OSError):
                     connection.shutdown(socket.SHUT_RDWR)
         if self._own is not None and not self._has_stood_in:
@@ -85,29 +82,19 @@ class GlooSockets:
     def watch(self) -> None:
         """Once connected: have the kernels probe each other on idle connections, which they do for a busy process."""
         self._links = [_Link(host, close_in_children(_duplicate(connection))) for host, connection in self._find()]
-        if self._limit == math.inf:
-            return
-        pause = min(max(1, int(self._limit / 10)), _LONGEST_PROBE_PAUSE)
         for _, connection in self._links:
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, pause)
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, pause)
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, _MOST_PROBES)
-            connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            probe_when_idle(connection, self._limit)
 
     def find_silent_host(self) -> int | None:
-        """TCP_USER_TIMEOUT would also end a connection whose reader is only paused, once its window is full."""
         now = time.monotonic()
         if now < self._next_look:
             return None
         longest = 0.0
         for host, connection in self._links:
-            state, retransmissions, probes, *milliseconds = _read_info(connection)
-            if state == _ESTABLISHED:
-                silence = min(milliseconds) / 1000
-                # A full window is probed ever more rarely, so silence alone says nothing.
-                if silence > self._limit and max(retransmissions, probes) > 1:
-                    return host
-                longest = max(longest, silence)
+            silence, is_unanswered = measure_silence(connection)
+            if silence > self._limit and is_unanswered:
+                return host
+            longest = max(longest, silence)
         self._next_look = now + max(self._limit - longest, _LOOK_SECONDS)
         return None
 
@@ -171,11 +158,3 @@ def _wrap(descriptor: int) -> socket.socket:
 def _parse_address(sockaddr: bytes) -> _Address:
     (family,), port = struct.unpack_from("H", sockaddr), int.from_bytes(sockaddr[2:4])
     return socket.inet_ntop(family, sockaddr[4:8] if family == socket.AF_INET else sockaddr[8:24]), port
-
-
-def _read_info(connection: socket.socket) -> tuple[int, ...]:
-    return _TCP_INFO.unpack(connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size))
-
-
-def _state(connection: socket.socket) -> int:
-    return _read_info(connection)[0]

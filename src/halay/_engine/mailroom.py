@@ -1,0 +1,302 @@
+"""Moves messages over the links, and matches them with receives. It never waits, and its user holds a lock.
+
+The receiver answers each message when it has taken it, which ends the send. A message that no receive wants yet stays
+in its link, unless something could then wait for ever. In that case it is *held*: copied, and answered.
+"""
+
+from array import array
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from halay import _native
+from halay._engine.delivery import Delivery
+from halay._errors import HorovodInternalError, MismatchError
+from halay._plan.members import Members
+from halay._transport.interface import Cause
+from halay._transport.link import HEAD, Link, say_goodbye, unpack_dtype
+
+# So few answers always fit into their link. Thus a receiver may exit as soon as its receive is done.
+_MOST_UNANSWERED = 128
+
+
+class _Outbox:
+    def __init__(self, link: Link | None) -> None:
+        self.link = link
+        self.unsent: deque[tuple[bytes, Delivery]] = deque()  # With their heads.
+        self.written = 0  # Of the first of those.
+        self.unanswered: deque[Delivery] = deque()
+        self.answers = 0
+        self.goodbye = 0
+
+
+class _Inbox:
+    def __init__(self, link: Link) -> None:
+        self.link = link
+        # The first message's head, what takes the message if that is decided, and how much of it has been read.
+        self.head: tuple[int, int, bytes, int, int] | None = None
+        self.taker: Delivery | np.ndarray | None = None
+        self.read = 0
+        self.answers = 0
+        self.goodbye = 0
+
+
+class _Held(NamedTuple):
+    member: int
+    count: int
+    dtype: bytes
+    data: np.ndarray
+
+
+class Mailroom:
+    def __init__(self, members: Members, me: int, dial: Callable[[int], Link | None]) -> None:
+        self._members, self._me, self._dial = members, me, dial
+        self._outboxes: dict[int, _Outbox] = {}
+        self._inboxes: tuple[_Inbox, ...] = ()
+        self._posted: dict[int, list[Delivery]] = {}  # Receives without a message, by tag.
+        self._held: dict[int, list[_Held]] = {}  # By tag.
+        self.links: list[Link] = []
+        self.pipes: tuple[_native.Pipe, ...] = ()
+        # Oldest first.
+        self.pending: dict[Delivery, None] = {}
+        # The sends that a thread waits for. See `_must_hold` for the values.
+        self.blocking: dict[Delivery, dict[int, int]] = {}
+        # The members that have left, and why.
+        self.gone: dict[int, Cause] = {}
+        # Finished deliveries that have an `on_done`. Any thread may take them out.
+        self.to_call_back: deque[Delivery] = deque()
+        # Its one number grows with all that a waiting thread could not see in the pipes.
+        self.changes = array("Q", [0])
+        # How many bodies the last `pump` left half done.
+        self.under_way = 0
+
+    def send(self, send: Delivery) -> None:
+        assert send.member is not None
+        if outbox := self._outboxes.get(send.member) or self.watch(send.member):
+            outbox.unsent.append((HEAD.pack(send.count, send.size, send.dtype, send.tag, outbox.answers), send))
+            self._push(outbox, False)
+
+    def receive(self, receive: Delivery) -> None:
+        for index, held in enumerate(self._held.get(receive.tag, ())):
+            if receive.member in (None, held.member):
+                _remove(self._held, receive.tag, index)
+                self._hand_over(held, receive)
+                return
+        self._posted.setdefault(receive.tag, []).append(receive)
+        self.pump(False)
+
+    def watch(self, member: int) -> _Outbox | None:
+        """Make sure of a link to the member, whose end would say that it has left."""
+        if member not in self._outboxes and member not in self.gone:
+            self._outboxes[member] = _Outbox(None)
+            if link := self._dial(member):
+                self.attach(link)
+        return self._outboxes.get(member)
+
+    def attach(self, link: Link) -> None:
+        if link.is_outgoing:
+            self._outboxes[link.member].link = link
+        else:
+            self._inboxes += (_Inbox(link),)
+        self._set_links([*self.links, link])
+
+    def pump(self, may_linger: bool = True) -> None:
+        """Move what can be moved now."""
+        # To linger over one body would hold up the others, and the peer may be doing the same.
+        lingers, self.under_way = may_linger and self.under_way < 2, 0
+        for outbox in self._outboxes.values():
+            if outbox.unsent or outbox.unanswered:
+                self._push(outbox, lingers)
+        for inbox in self._inboxes:
+            self._pull(inbox, lingers)
+
+    def detach(self, link: Link) -> None:
+        """For a link whose other end has gone. What came before that still counts."""
+        box: _Inbox | _Outbox
+        if link.is_outgoing:
+            box = self._outboxes.pop(link.member)
+            self._hear(box, link.pipe, to_the_end=True)
+        else:
+            box = next(inbox for inbox in self._inboxes if inbox.link is link)
+            before = None
+            while before != (before := (box.answers, box.read)):
+                self._pull(box, False, to_the_end=True)
+            self._inboxes = tuple(inbox for inbox in self._inboxes if inbox is not box)
+        cause = Cause(box.goodbye or link.pipe.ending())
+        if cause is not Cause.DIED or link.member not in self.gone:  # One of its two links may end without a word.
+            self.gone[link.member] = cause
+        self._set_links([each for each in self.links if each is not link])
+        link.close()
+
+    def note_refusal(self, member: int, cause: Cause) -> None:
+        del self._outboxes[member]
+        self.gone.setdefault(member, cause)
+
+    def find_lost_peer(self, delivery: Delivery) -> int | None:
+        """A member that has left, without which the delivery cannot end."""
+        if delivery.is_send:  # The answer may still be on its way when the other link ends.
+            return None if delivery.member in self._outboxes else delivery.member
+        lost = self.gone.keys() - {inbox.link.member for inbox in self._inboxes}
+        if delivery.member is not None:
+            return delivery.member if delivery.member in lost else None
+        if died := [member for member in lost if self.gone[member] not in (Cause.EXITED, Cause.SHUT_DOWN)]:
+            return min(died)
+        is_own_sender = any(each.is_send and each.member == self._me for each in self.pending)
+        return next(reversed(self.gone)) if len(lost) == len(self._members) - 1 and not is_own_sender else None
+
+    def other_tags(self, member: int | None) -> list[int]:
+        """Those of the member's messages that wait for a receive."""
+        return sorted(tag for tag, messages in self._held.items() if any(member in (None, m.member) for m in messages))
+
+    def finish(self, delivery: Delivery, error: HorovodInternalError | None = None) -> None:
+        if not delivery.is_done:
+            delivery.error, delivery.owner = error, None
+            delivery.is_done = True
+            self.pending.pop(delivery, None)
+            self.changes[0] += 1
+            if delivery.on_done is not None:
+                self.to_call_back.append(delivery)
+
+    def fail(self, delivery: Delivery, error: HorovodInternalError, culprit: int) -> None:
+        """Only if no link is moving it any more."""
+        if delivery in (posted := self._posted.get(delivery.tag, [])):
+            _remove(self._posted, delivery.tag, posted.index(delivery))
+        delivery.culprit = culprit
+        self.finish(delivery, error)
+
+    def close(self, cause: Cause) -> None:
+        for link in self.links:
+            if link.is_local or not (link.is_outgoing and self._outboxes[link.member].written):
+                say_goodbye(link.connection, link.is_local, cause)
+            link.close()
+        self._outboxes, self._inboxes, self._held = {}, (), {}
+        self._set_links([])
+
+    def _set_links(self, links: list[Link]) -> None:
+        self.links, self.pipes = links, tuple(link.pipe for link in links)
+        self.changes[0] += 1
+
+    def _push(self, outbox: _Outbox, lingers: bool) -> None:
+        if outbox.link is None:
+            return
+        pipe, unsent, unanswered = outbox.link.pipe, outbox.unsent, outbox.unanswered
+        while True:
+            while unsent and len(unanswered) < _MOST_UNANSWERED:
+                head, send = unsent[0]
+                outbox.written = pipe.write(head, send.memory, send.size, outbox.written, lingers)
+                if outbox.written < send.size + HEAD.size:
+                    self.under_way += 1
+                    self._hear(outbox, pipe)
+                    return
+                outbox.written = 0
+                unanswered.append(unsent.popleft()[1])
+            self._hear(outbox, pipe)
+            if not unsent or len(unanswered) == _MOST_UNANSWERED:
+                return
+
+    def _hear(self, outbox: _Outbox, pipe: _native.Pipe, to_the_end: bool = False) -> None:
+        while (outbox.unanswered or to_the_end) and (head := pipe.read_head()):
+            count, _, dtype, _, _ = HEAD.unpack(head)
+            if count < 0:
+                outbox.goodbye = -count
+                return
+            outbox.answers += 1
+            send = outbox.unanswered.popleft()
+            fits = count == send.count and dtype == send.dtype
+            self.finish(send, None if fits else self._mismatch(send, count, dtype))
+
+    def _pull(self, inbox: _Inbox, lingers: bool, to_the_end: bool = False) -> None:
+        pipe, member = inbox.link.pipe, inbox.link.member
+        while True:
+            if inbox.head is None:
+                if not (head := pipe.read_head()):
+                    return
+                inbox.head = HEAD.unpack(head)
+            count, size, dtype, tag, answers_seen = inbox.head
+            if count < 0:
+                inbox.goodbye = -count
+                return
+            if (taker := inbox.taker) is None:
+                if (taker := self._claim(member, tag)) is None:
+                    # The sends of a member that has gone have failed. Only its goodbye matters, which lies behind.
+                    if not to_the_end and not self._must_hold(inbox, answers_seen):
+                        return
+                    taker = np.empty(size, np.uint8)
+                inbox.taker = taker
+            if isinstance(taker, Delivery):
+                fits = count == taker.count and dtype == taker.dtype and size == taker.size
+                inbox.read = pipe.read(taker.memory if fits else None, size, inbox.read, lingers)
+            else:
+                inbox.read = pipe.read(_native.address_of(taker), size, inbox.read, lingers)
+            if inbox.read < size:
+                self.under_way += 1
+                return
+            inbox.head, inbox.taker, inbox.read = None, None, 0
+            if isinstance(taker, Delivery):
+                self._answer(inbox, taker.count, taker.dtype)
+                self.finish(taker, None if fits else self._mismatch(taker, count, dtype))
+            elif receive := self._claim(member, tag):  # It was posted meanwhile.
+                self._answer(inbox, receive.count, receive.dtype)
+                self._hand_over(_Held(member, count, dtype, taker), receive)
+            else:
+                self._answer(inbox, count, dtype)
+                self._held.setdefault(tag, []).append(_Held(member, count, dtype, taker))
+
+    def _answer(self, inbox: _Inbox, count: int, dtype: bytes) -> None:
+        pipe = inbox.link.pipe
+        inbox.answers += 1
+        if pipe.write(HEAD.pack(count, 0, dtype, 0, 0), None, 0, 0, False) < HEAD.size and not pipe.ending():
+            raise OSError("The kernel has no memory left for a socket.")
+
+    def _claim(self, member: int, tag: int) -> Delivery | None:
+        for index, receive in enumerate(self._posted.get(tag, ())):
+            if receive.member is None:
+                receive.member = member
+                # The others come first next time, so that a quick sender cannot shut them out.
+                self._inboxes = tuple(sorted(self._inboxes, key=lambda inbox: inbox.link.member == member))
+            if receive.member == member:
+                _remove(self._posted, tag, index)
+                return receive
+        return None
+
+    def _must_hold(self, inbox: _Inbox, answers_seen: int) -> bool:
+        member = inbox.link.member
+        if any(receive.member in (None, member) for receives in self._posted.values() for receive in receives):
+            return True  # Its message may lie behind this one.
+        for send, limits in list(self.blocking.items()):
+            # If the answer came before this message, that thread is about to go on, most likely to receive it.
+            if (outbox := self._outboxes.get(send.member or 0)) and outbox.link:
+                self._hear(outbox, outbox.link.pipe)
+            # In a cycle of blocked sends, the last to begin frees its predecessor by taking what that had sent by then.
+            # To take what is sent in return for those answers would let a quick sender fill the memory.
+            if not send.is_done and answers_seen <= limits.setdefault(member, inbox.answers):
+                return True
+        return False
+
+    def _hand_over(self, held: _Held, receive: Delivery) -> None:
+        receive.member = held.member
+        if (held.count, held.dtype, len(held.data)) != (receive.count, receive.dtype, receive.size):
+            self.finish(receive, self._mismatch(receive, held.count, held.dtype))
+        elif not receive.is_done:
+            _native.copy_into(receive.memory, _native.address_of(held.data), receive.size)
+            self.finish(receive)
+
+    def _mismatch(self, delivery: Delivery, count: int, dtype: bytes) -> MismatchError:
+        """`count` and `dtype` are the peer's."""
+        assert delivery.member is not None
+        sides = [(self._me, delivery.count, delivery.dtype), (delivery.member, count, dtype)]
+        sent, expected = (
+            f"{self._members.describe([member])} called {call} with {count} element(s) of {unpack_dtype(dtype)}"
+            for call, (member, count, dtype) in zip(
+                ("send", "recv"), sides[:: 1 if delivery.is_send else -1], strict=True
+            )
+        )
+        return MismatchError(f"{delivery}: {sent}, but {expected}. The message was dropped.")
+
+
+def _remove(table: dict[int, list[Delivery]] | dict[int, list[_Held]], tag: int, index: int) -> None:
+    del table[tag][index]
+    if not table[tag]:
+        del table[tag]
