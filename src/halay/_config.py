@@ -131,7 +131,7 @@ def read_settings(environment: Mapping[str, str] = os.environ, *, has_communicat
         start=Patience(stall.warn_after, _seconds(environment, "HOROVOD_START_TIMEOUT", start_seconds)),
         stall=stall,
         kernels=environment.get("HALAY_KERNELS") or None,
-        interfaces=_items(environment.get("HOROVOD_GLOO_IFACE", "")),
+        interfaces=read_interfaces(environment),
         uses_mpi=_uses_mpi(environment, launcher, has_communicator),
         unreachable_seconds=_seconds(environment, "HOROVOD_GLOO_TIMEOUT_SECONDS", _UNREACHABLE_SECONDS),
         heartbeat_seconds=read_heartbeat_seconds(environment),
@@ -143,6 +143,10 @@ def read_settings(environment: Mapping[str, str] = os.environ, *, has_communicat
         },
         worker=int(environment[WORKER_VARIABLE]) if is_ours and environment.get(WORKER_VARIABLE) else None,
     )
+
+
+def read_interfaces(environment: Mapping[str, str]) -> tuple[str, ...]:
+    return _items(environment.get("HOROVOD_GLOO_IFACE", ""))
 
 
 def read_heartbeat_seconds(environment: Mapping[str, str]) -> float:

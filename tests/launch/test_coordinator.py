@@ -7,7 +7,7 @@ from halay._launch.blame import Exit, Failure, find_failure
 from halay._launch.coordinator import Coordinator
 from halay._launch.heartbeat import BEAT_SECONDS, Metronome
 from halay._launch.job import Destination, Route, Way
-from halay._launch.link import FrameReader, Kind, pack, pack_fields
+from halay._launch.link import FrameReader, Kind, pack_fields
 
 LOST = Failure(1, "lost the host")
 
@@ -27,7 +27,10 @@ class Simulation:
 
     def get_ready(self, hosts):
         for host in hosts:
-            self.coordinator.from_agent(host, frame(pack(Kind.READY)))
+            card = {"network": host, "door": 1, "addresses": [["eth0", f"10.0.{host // 250}.{host % 250}", "10/8"]]}
+            self.coordinator.from_agent(host, frame(pack_fields(Kind.READY, port=1, **card)))
+        for host in range(self.hosts) if Kind.PROBE in self.sent else ():
+            self.coordinator.from_agent(host, frame(pack_fields(Kind.FOUND, findings=[])))
         return self
 
     def exit(self, *fields):
@@ -52,7 +55,7 @@ def test_a_thousand_failures_cost_one_message_a_host():
     job = Simulation(1000).get_ready(range(1000))
     for rank in range(1000):
         job.exit(rank, 1, 999 if rank < 999 else None)
-    assert job.sent == [Kind.START] * 1000 + [Kind.FAILED] * 1000
+    assert job.sent == [Kind.PROBE] * 1000 + [Kind.START] * 1000 + [Kind.FAILED] * 1000
 
 
 def test_a_lost_host_is_blamed_for_the_failures_that_it_causes():

@@ -19,12 +19,17 @@ Start COMMAND once for each rank. Everything after COMMAND belongs to it.
 
     horovodrun -np 2 python train.py --epochs 3
 
+Ranks get torchrun's variables too, for scripts that use torch.distributed.
+
 ranks:
   -np, --num-proc N         number of ranks (default: all the slots)
   -H, --hosts a:2,b:2       hosts and their slots (default: the scheduler's
                             allocation, or else this machine)
   --hostfile FILE           the same from a file, with lines like `a slots=2`
   --dry-run                 print `rank host local_rank` and start nothing
+  --visible-devices-env NAME    give each rank one device in this variable,
+                            such as CUDA_VISIBLE_DEVICES
+  --max-restarts N          start the job again after a rank fails (0)
 hosts:
   -p, --ssh-port N          port of the SSH servers
   -i, --ssh-identity-file FILE    private key to log in with

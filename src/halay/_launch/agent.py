@@ -9,6 +9,7 @@ import os
 import signal
 import subprocess
 import time
+from typing import TYPE_CHECKING
 
 from halay._config import RENDEZVOUS_VARIABLE, Placement, usable_cores
 from halay._control.messages import Message
@@ -17,13 +18,18 @@ from halay._launch.blame import Exit, Failure, chain_of_losses, signal_name
 from halay._launch.channel import Channel
 from halay._launch.ending import Ending, Step
 from halay._launch.environment import CALL_VARIABLE, thread_limits, transplant, user_name
+from halay._launch.job import LaunchError
 from halay._launch.link import Frame, Kind, pack, pack_fields
 from halay._launch.order import Order, read_order
 from halay._launch.processes import STOP_SIGNALS, Spawner, job_processes, send_signal, survivable_signals
 from halay._launch.readiness import cannot_run, check_command, enter_folder
 from halay._launch.relay import Relay
-from halay._launch.torchrun import Master, host_variables, rank_variables, reserved_port
+from halay._launch.torchrun import Master, Site, host_variables, master_for, rank_variables, reserved_port
+from halay._launch.visible_devices import HostDevices
 from halay._launch.warden import Warden
+
+if TYPE_CHECKING:
+    from halay._launch.scouting import Scout
 
 _ORPHANED_SECONDS = 1.0
 # Open MPI's mpirun doesn't wait for a slow reader: it drops what is unread when it exits.
@@ -52,6 +58,8 @@ class Agent:
         self._is_one_of_many = is_one_of_many
         self._ending = Ending()
         self._held = contextlib.ExitStack()  # For as long as this process lives.
+        self._scout: Scout | None = None
+        self._devices: HostDevices | None = None
         self._call: int | None = None
         self._grace_seconds = 0.0
         self._started = False
@@ -121,7 +129,10 @@ class Agent:
         elif frame.kind is Kind.ORDER:
             self._prepare(read_order(frame.fields()))
         elif frame.kind is Kind.START:
-            self._start()
+            self._start(frame)
+        elif frame.kind is Kind.PROBE:
+            assert self._scout is not None
+            self._scout.probe(frame, self._relay.post)
         elif frame.kind is Kind.HUB:
             self._rendezvous.deliver(frame.rank, frame.fields())
         elif frame.kind is Kind.FAILED:
@@ -147,9 +158,14 @@ class Agent:
         self._warden = Warden(order, self._rendezvous.environment[RENDEZVOUS_VARIABLE], to_switchboard)
         if order.is_mpirun:
             self._relay.backlog_limit = _MPIRUN_BACKLOG_BYTES
-        if not self._is_one_of_many:
-            return
         host = order.elastic_host or order.placements[0].hostname
+        if order.devices:
+            self._devices = HostDevices(order.devices, host, os.environ)
+        if not self._is_one_of_many:
+            if failure := self._check_devices():
+                self._abort(failure)
+                self._stop(signal.SIGKILL, 0.0)
+            return
         os.umask(order.umask)
         if order.input is None:  # This is not the launcher's machine.
             environment = transplant(
@@ -160,28 +176,54 @@ class Agent:
                 other_user=user_name() != order.user,
             )
             self._order = order._replace(environment=environment)
-        if failure := enter_folder(host, order.folder) or check_command(host, order.command, order.environment):
+        failure = enter_folder(host, order.folder) or check_command(host, order.command, order.environment)
+        if failure := failure or self._check_devices():
             self._abort(failure)
         else:
-            self._relay.send(pack(Kind.READY))
+            self._report_ready()
+
+    def _check_devices(self) -> Failure | None:
+        try:
+            if self._devices:
+                self._devices.for_ranks(len(self._order.placements))
+        except LaunchError as error:
+            return Failure(2, str(error))
+        return None
+
+    def _report_ready(self) -> None:
+        if self._order.host_count > 1:
+            from halay._launch import scouting  # A job on one host starts sooner without it.
+
+            try:
+                self._scout = scouting.Scout(self._order)
+            except ValueError as error:
+                self._abort(Failure(1, str(error)))
+                return
+        port = self._held.enter_context(reserved_port())
+        self._relay.send(pack_fields(Kind.READY, port=port, **self._scout.card if self._scout else {}))
 
     def _send_up(self, rank: int, message: Message) -> None:
         self._relay.post(pack_fields(Kind.HUB, rank, **message))
 
-    def _start(self) -> None:
+    def _start(self, frame: Frame) -> None:
         if self._stopping:
             return
         self._started = True
         order = self._order
         self._relay.silence_limit = order.silence_seconds
         environment = order.environment | thread_limits(order.environment, usable_cores(), len(order.placements))
-        is_plain = not (self._is_one_of_many or order.is_mpirun)
-        if is_plain:
-            environment |= host_variables(Master(self._held.enter_context(reserved_port())), 0, environment)
+        if self._scout:
+            self._scout.close()
+        if self._is_one_of_many:
+            environment |= host_variables(Master(**frame.fields()), environment)
+        elif not order.is_mpirun:
+            environment |= host_variables(master_for(0, [Site(self._held.enter_context(reserved_port()))]), environment)
         spawner = Spawner()
         try:
             for placement in order.placements:
-                own = self._variables_for(placement) | (rank_variables(placement) if is_plain else {})
+                own = {} if order.is_mpirun else self._variables_for(placement) | rank_variables(placement)
+                if self._devices:
+                    own[self._devices.variable] = self._devices.for_ranks(placement.local_size)[placement.local_rank]
                 self._spawn(spawner, environment | own, placement.rank)
         except OSError as error:
             host = order.placements[0].hostname if self._is_one_of_many else None
@@ -190,8 +232,6 @@ class Agent:
         self._rendezvous.start()
 
     def _variables_for(self, placement: Placement) -> dict[str, str]:
-        if self._order.is_mpirun:
-            return {}
         variables = self._rendezvous.environment | placement.as_environment()
         if self._order.scheduler == "Slurm":  # The agent is task 0 of its step, and each rank would seem to be that.
             place = {"PROCID": placement.rank, "LOCALID": placement.local_rank, "NODEID": self._order.host_index}

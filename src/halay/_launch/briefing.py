@@ -12,6 +12,7 @@ def make_order(job: Job) -> Order:
     order = Order(job.command, job.environment, job.placements, job.grace_seconds, identity)
     if job.mpi is not None:
         return order._replace(placements=job.placements[:1], is_mpirun=True, input=None if job.call else 0)
+    order = order._replace(devices=job.devices)
     if job.route is None:
         return order
     return order._replace(
@@ -21,6 +22,7 @@ def make_order(job: Job) -> Order:
         scheduler=job.route.scheduler,
         assigned=job.assigned,
         silence_seconds=job.route.silence_seconds,
+        host_count=len(job.route.destinations),
     )
 
 

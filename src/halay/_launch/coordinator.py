@@ -2,11 +2,14 @@
 
 import signal
 from collections.abc import Callable
+from typing import Any
 
 from halay._control.hub import Hub
 from halay._launch.blame import Exit, Failure
 from halay._launch.job import Route, list_hosts
 from halay._launch.link import Frame, Kind, pack, pack_fields
+from halay._launch.scouting import Scouting
+from halay._launch.torchrun import Site, master_for
 
 
 class Coordinator:
@@ -23,7 +26,9 @@ class Coordinator:
         self._report = report
         self._host_of = {rank: host for host, each in enumerate(route.destinations) for rank in each.ranks}
         self._hub = Hub(len(self._host_of), self._answer)
-        self._ready = 0
+        self._cards: dict[int, dict[str, Any]] = {}  # Of the hosts that are ready.
+        self._scouting: Scouting | None = None
+        self._sites: list[Site] = []
         self._is_paused = False
         self._has_failed = False
         self._exited: set[int] = set()
@@ -37,7 +42,7 @@ class Coordinator:
 
     @property
     def all_are_ready(self) -> bool:
-        return self._ready == len(self._route.destinations)
+        return bool(self._sites)
 
     def from_launcher(self, frame: Frame) -> None:
         if frame.kind is Kind.STOP:
@@ -49,8 +54,9 @@ class Coordinator:
 
     def from_agent(self, host: int, frame: Frame) -> None:
         if frame.kind is Kind.READY:
-            self._ready += 1
-            self._start_if_ready()
+            self._note_ready(host, frame.fields())
+        elif frame.kind is Kind.FOUND:
+            self._note_findings(host, frame)
         elif frame.kind is Kind.HUB:
             self._hub.receive(frame.rank, frame.fields())
         elif frame.kind is Kind.SUSPECT:
@@ -93,10 +99,36 @@ class Coordinator:
             self._report(pack_fields(Kind.ABORTED, code=code, text=text))
         self._report(pack_fields(Kind.FINISHED, survivors=self._survivors))
 
+    def _note_ready(self, host: int, card: dict[str, Any]) -> None:
+        self._cards[host] = card
+        hosts = range(len(self._route.destinations))
+        if len(hosts) == 1:
+            self._settle([Site(card["port"])])
+        elif len(self._cards) == len(hosts) and not self.is_ending:
+            self._scouting = Scouting([*map(self._name, hosts)], [self._cards[each] for each in hosts])
+            for each in hosts:
+                self._to_host(each, self._scouting.errand_for(each))
+
+    def _note_findings(self, host: int, frame: Frame) -> None:
+        assert self._scouting is not None
+        self._scouting.note(host, frame)
+        if self._scouting.is_complete and not self.is_ending:
+            sites, problem = self._scouting.conclude()
+            if problem:
+                self._report(pack_fields(Kind.NOTICE, text=f"starting the ranks, although {problem}"))
+            self._settle(sites)
+
+    def _settle(self, sites: list[Site]) -> None:
+        self._sites = sites
+        if self._route.only_check:
+            self._report(pack_fields(Kind.FOUND, sites=sites))
+        self._start_if_ready()
+
     def _start_if_ready(self) -> None:
         if self.all_are_ready and not (self.has_started or self.is_ending or self._is_paused or self._route.only_check):
             self.has_started = True
-            self._to_all(pack(Kind.START))
+            for host in range(len(self._sites)):
+                self._to_host(host, pack_fields(Kind.START, **master_for(host, self._sites)._asdict()))
 
     def _note_exit(self, end: Exit) -> None:
         # A rank may fail for the loss of a peer before the order to stop has reached its own host.

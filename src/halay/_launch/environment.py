@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 CALL_VARIABLE = "HALAY_CALL_DESCRIPTORS"
+MPI_PLAN_VARIABLE = "HALAY_MPI_PLAN"
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TF_NUM_INTRAOP_THREADS")
 # These describe one host or one login, and would mislead on another.
 _OF_THE_HOST = (

@@ -1,6 +1,7 @@
 """Every flag and `HOROVOD_*` variable of Horovod's launcher, and what becomes of it here."""
 
 import math
+import re
 import shlex
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -27,6 +28,12 @@ PORT = Kind(1, "a port from 1 to 65535", int, lambda value: 1 <= value <= 65535)
 WORDS = Kind(1, "arguments as a shell would take them", shlex.split)
 NUMBER = Kind(1, "a number of 0 or more", float, lambda value: 0 <= value < math.inf)
 LEVEL = Kind(1, f"one of {', '.join(_LEVELS)}", str.upper, lambda value: value in _LEVELS)
+VARIABLE = Kind(
+    1,
+    "the name of a variable, such as CUDA_VISIBLE_DEVICES",
+    str,
+    lambda name: bool(re.fullmatch(r"(?a)(?!\d)\w+", name)),
+)
 PAIR = Kind(2, "two whole numbers", int)
 
 
@@ -82,6 +89,8 @@ _FLAGS = (
     Flag("--prefix-output-with-timestamp -prefix-timestamp", SWITCH),
     Flag("--verbose", SWITCH),
     Flag("--grace-seconds", NUMBER),
+    Flag("--max-restarts", WHOLE, config="max_restarts"),
+    Flag("--visible-devices-env", VARIABLE, config="visible_devices_env"),
     Flag("--heartbeat-timeout-seconds", NUMBER, "HALAY_HEARTBEAT_TIMEOUT_SECONDS"),
     Flag("--start-timeout", NUMBER, "HOROVOD_START_TIMEOUT"),
     Flag("--stall-check", SWITCH, "HOROVOD_STALL_CHECK_DISABLE", "stall_check.enabled", "--no-stall-check"),

@@ -119,6 +119,11 @@ def is_this_machine(name: str) -> bool:
     return name in _own_names() or _is_own_address(name)
 
 
+def is_loopback_name(name: str) -> bool:
+    address = _as_address(name)
+    return name == "localhost" if address is None else address.is_loopback
+
+
 def _share_out(hosts: list[Host], size: int | None) -> list[tuple[Host, int]]:
     slots = sum(host.slots for host in hosts)
     left = size or slots

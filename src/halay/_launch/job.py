@@ -95,6 +95,14 @@ class MpiOptions(NamedTuple):
     tcp: bool
 
 
+class VisibleDevices(NamedTuple):
+    """The variable in which each rank gets one device."""
+
+    variable: str
+    listed: str | None = None  # The launcher's own list, if that is meant for other hosts too.
+    is_assigned: bool = False  # It was set before the command, so no host overrules it.
+
+
 @dataclass(frozen=True)
 class Job:
     command: list[str]
@@ -107,6 +115,8 @@ class Job:
     route: Route | None = None
     mpi: MpiOptions | None = None
     assigned: tuple[str, ...] = ()  # The variables that were set before the command, which no host overrules.
+    max_restarts: int = 0
+    devices: VisibleDevices | None = None
     # A pickled call that every rank reads. Each rank then has a stream for its result.
     call: bytes | None = field(default=None, repr=False)
 

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import os
 import shlex
 import signal
 import threading
@@ -24,6 +25,8 @@ from halay._launch.job import Job
 from halay._launch.link import CHUNK_BYTES, MPIRUN, Frame, Kind, pack, pack_fields
 from halay._launch.local_agent import LocalAgent
 from halay._launch.output import Output
+from halay._launch.readiness import check_command
+from halay._launch.torchrun import RESTART_COUNT_VARIABLE, Site, reserved_port
 
 _STDERR_TAIL_BYTES = 64 * 1024
 # An elastic job may lose any number of workers. The error output of this many is kept for the verdict.
@@ -40,16 +43,34 @@ class Outcome:
     signal: int | None  # The signal that stopped the launcher.
     results: dict[int, bytearray]
     workers: list[int]  # Of an elastic job: those of its last generation, by rank.
+    # Nothing has gone wrong but for the ranks' own failures, and every process is known to have ended.
+    is_clean: bool
+    sites: list[Site]  # After a check of the hosts.
 
 
 def launch_and_report(job: Job) -> int:
     """Run the job, say last of all why it failed, and return its exit code."""
     output = Output(job)
-    failure = launch(job, output).failure
-    if failure is None:
-        return 0
-    output.say(failure.text)
-    return failure.code
+    restarts = 0
+    while failure := (outcome := launch(job, output)).failure:
+        if restarts == job.max_restarts or not outcome.is_clean or not _can_be_run(job):
+            if job.max_restarts and outcome.signal is None:
+                why = "no restart is left" if restarts == job.max_restarts else "this failure allows no restart"
+                output.say(f"the job ends with attempt {restarts + 1} of {job.max_restarts + 1}: {why}.")
+            output.say(failure.text)
+            return failure.code
+        restarts += 1
+        output.say(failure.text)
+        output.announce_restart(
+            f"restarting the job after a rank's failure: attempt {restarts + 1} of {job.max_restarts + 1}."
+        )
+        job = replace(job, environment=job.environment | {RESTART_COUNT_VARIABLE: str(restarts)})
+    return 0
+
+
+def _can_be_run(job: Job) -> bool:
+    """On this machine alone, a missing script shows only as a failed rank. Other agents check before they start."""
+    return job.route is not None or check_command(os.uname().nodename, job.command, job.environment) is None
 
 
 def launch(job: Job, output: Output) -> Outcome:
@@ -57,17 +78,25 @@ def launch(job: Job, output: Output) -> Outcome:
         return Launcher(job, output).run()
     # Other jobs start sooner without these.
     from halay._launch.mpi_output import MpiOutput, call_as_input
-    from halay._launch.mpirun import logs_in_by_ssh, through_mpirun
+    from halay._launch.mpirun import find_mpirun, logs_in_by_ssh, with_mpirun
+    from halay._launch.visible_devices import HostDevices
 
-    mpi_job = through_mpirun(job)
+    if job.devices and job.route is None:  # The ranks would each find too few, as a failure of their own.
+        HostDevices(job.devices, job.placements[0].hostname, {}).for_ranks(len(job.placements))
+    mpirun = find_mpirun(job)
+    mpi_job = with_mpirun(job, *mpirun)  # What it refuses is refused before any login.
     if job.route and logs_in_by_ssh(job):  # mpirun may wait for ever for a bad host, and doesn't say what is wrong.
         check = replace(job, mpi=None, call=None, route=job.route._replace(only_check=True))
         if (outcome := Launcher(check, output).run()).failure:
             return outcome
-    if job.verbose:
-        output.say(f"starting {shlex.join(mpi_job.command)}")
-    sorters = {kind: MpiOutput(kind, len(job.placements)).feed for kind in (Kind.STDOUT, Kind.STDERR)}
-    return Launcher(mpi_job, output, sorters, call_as_input(job.call or b"")).run()
+        mpi_job = with_mpirun(job, *mpirun, outcome.sites)
+    with reserved_port() as port:
+        if job.route is None:
+            mpi_job = with_mpirun(job, *mpirun, [Site(port)])
+        if job.verbose:
+            output.say(f"starting {shlex.join(mpi_job.command)}")
+        sorters = {kind: MpiOutput(kind, len(job.placements)).feed for kind in (Kind.STDOUT, Kind.STDERR)}
+        return Launcher(mpi_job, output, sorters, call_as_input(job.call or b"")).run()
 
 
 class Launcher:
@@ -85,7 +114,9 @@ class Launcher:
         self._signal: int | None = None
         self._stopped_at: float | None = None
         self._finished = False
+        self._has_survivors = False
         self._workers: list[int] = []
+        self._sites: list[Site] = []
         self._order = make_order(job)
         self._agent = LocalAgent("elastic.switchboard" if job.is_elastic else "switchboard" if job.route else "agent")
 
@@ -107,7 +138,8 @@ class Launcher:
             failure = find_failure(self._exits, self._job.placements, self._stderr, self._aborted)
         if failure is None and not self._finished:
             failure = Failure(1, f"the job has ended, because the agent that owned its ranks {agent_end}")
-        return Outcome(failure, self._signal, self._results, self._workers)
+        is_clean = self._finished and self._aborted is None and not self._has_survivors
+        return Outcome(failure, self._signal, self._results, self._workers, is_clean, self._sites)
 
     def _send_job(self) -> None:
         job = self._job
@@ -146,8 +178,11 @@ class Launcher:
             self._aborted = self._aborted or Failure(**frame.fields())
         elif kind is Kind.NOTICE:
             self._output.say(frame.fields()["text"])
+        elif kind is Kind.FOUND:
+            self._sites = [Site(*each) for each in frame.fields()["sites"]]
         elif kind is Kind.FINISHED:
             self._finished = True
+            self._has_survivors = bool(frame.fields()["survivors"])
             self._workers = frame.fields().get("workers", [])
             for pid in frame.fields()["survivors"]:
                 self._output.say(f"process {pid} survives SIGKILL: it is another user's, or stuck in a driver.")

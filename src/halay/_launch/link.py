@@ -21,7 +21,7 @@ class Kind(enum.IntEnum):
     # To the agent.
     CALL = enum.auto()  # A piece of the pickled call. All pieces come before ORDER.
     ORDER = enum.auto()
-    START = enum.auto()  # To a switchboard, it holds the route.
+    START = enum.auto()  # To a switchboard it holds the route, and from one the master.
     STOP = enum.auto()  # Pass a signal on, and kill what is left after a time.
     SIGNAL = enum.auto()  # Only pass it on.
     # To the launcher. An empty frame ends a rank's stream.
@@ -36,6 +36,8 @@ class Kind(enum.IntEnum):
     # Between a switchboard and its agents.
     BEAT = enum.auto()
     READY = enum.auto()  # The order can be carried out on this host.
+    PROBE = enum.auto()  # Try these hosts' addresses.
+    FOUND = enum.auto()  # Which of them answered. To the launcher, after a check of the hosts: their sites.
     CREDIT = enum.auto()
     STDIN = enum.auto()  # An empty one ends the input.
     MORE_INPUT = enum.auto()

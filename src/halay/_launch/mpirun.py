@@ -1,18 +1,20 @@
 """`--mpi`: the job as one mpirun command, which a local agent supervises."""
 
 import dataclasses
+import json
 import math
 import os
 import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from halay._config import RENDEZVOUS_VARIABLE, SECRET_VARIABLE, Placement, usable_cores
-from halay._launch.environment import belongs_to_host, thread_limits
+from halay._launch.environment import MPI_PLAN_VARIABLE, belongs_to_host, thread_limits
 from halay._launch.job import Job, LaunchError, Route, Way
 from halay._launch.ssh import batch_options, login_flags
+from halay._launch.torchrun import RUN_ID_VARIABLE, Site
 
 _VERSION_SECONDS = 20
 _PROBES = 3
@@ -29,28 +31,32 @@ def logs_in_by_ssh(job: Job) -> bool:
     return job.route is not None and job.route.scheduler is None and not has_own_means
 
 
-def through_mpirun(job: Job) -> Job:
+def find_mpirun(job: Job) -> tuple[str, str]:
+    """Its path, and what it prints for --version. Its file name says little."""
     path = os.pathsep.join([*os.get_exec_path(job.environment), os.path.dirname(sys.executable)])
     program = shutil.which("mpirun", path=path) or shutil.which("mpiexec", path=path)
     if program is None:
         raise LaunchError("--mpi needs mpirun, which is not on the PATH. Load your site's MPI, or leave --mpi out.")
-    return with_mpirun(job, os.path.abspath(program), _ask_version(program, job.environment))
+    return os.path.abspath(program), _ask_version(program, job.environment)
 
 
-def with_mpirun(job: Job, program: str, version: str) -> Job:
-    """`version` is what the program prints for --version. Its file name says little."""
-    ours = {RENDEZVOUS_VARIABLE, SECRET_VARIABLE, *Placement().as_environment()}
+def with_mpirun(job: Job, program: str, version: str, sites: Sequence[Site] = ()) -> Job:
+    """`sites` are in the order of the route. Without them the ranks get no variables for `torch.distributed`."""
+    ours = {RENDEZVOUS_VARIABLE, SECRET_VARIABLE, *Placement().as_environment(), *[RUN_ID_VARIABLE] * (not sites)}
     environment = {name: value for name, value in job.environment.items() if name not in ours}
     environment |= thread_limits(environment, usable_cores(), max(each.local_size for each in job.placements))
-    wrapper = []
+    wrapper = [sys.executable, "-P", "-m", "halay._launch.mpi_rank"]
     if re.search(r"Open ?(MPI|RTE)", version):
         environment |= _mpi4py_settings("openmpi", environment)
+        # A site's own means may lead to hosts that lack this Python.
+        wrapper = [*wrapper, "openmpi"] if sites or job.devices else []
+        environment |= _plan(job, _local_first(job, sites)) if wrapper else {}
         flags, settings = _for_open_mpi(job, environment)
         flags += [word for name in _names_to_pass(job, settings | environment) for word in ("-x", name)]
     elif "HYDRA" in version:
-        environment |= _mpi4py_settings("mpich", environment)
+        environment |= _mpi4py_settings("mpich", environment) | _plan(job, sites)
         flags, settings = _for_mpich(job, environment)
-        wrapper = [sys.executable, "-P", "-m", "halay._launch.mpich_rank"]
+        wrapper.append("mpich")
         flags += ["-genvlist", ",".join(_names_to_pass(job, settings | environment))]
     else:
         said = version.strip().partition("\n")[0]
@@ -61,6 +67,20 @@ def with_mpirun(job: Job, program: str, version: str) -> Job:
     assert job.mpi is not None
     command = [program, "-np", str(len(job.placements)), *flags, *job.mpi.arguments, *wrapper, *job.command]
     return dataclasses.replace(job, command=command, environment=environment | settings, route=None)
+
+
+def _plan(job: Job, sites: Sequence[Site]) -> dict[str, str]:
+    return {MPI_PLAN_VARIABLE: json.dumps({"sites": sites, "devices": job.devices})}
+
+
+def _local_first(job: Job, sites: Sequence[Site]) -> list[Site]:
+    """As Open MPI numbers the ranks."""
+    local = [
+        site
+        for site, each in zip(sites, job.route.destinations if job.route else [], strict=False)
+        if each.way is Way.LOCAL
+    ]
+    return local + [site for site in sites if site not in local]
 
 
 def _mpi4py_settings(family: str, environment: Mapping[str, str]) -> dict[str, str]:
@@ -137,6 +157,8 @@ def _names_to_pass(job: Job, environment: Mapping[str, str]) -> list[str]:
 
     def is_passed(name: str) -> bool:
         if name.startswith(("OMPI_", "PRTE_", "PMI")) or "," in name:  # mpirun takes care of its own.
+            return False
+        if job.route and job.devices and name == job.devices.variable:  # It would hide a host's own list.
             return False
         return job.route is None or name in job.assigned or not belongs_to_host(name, scheduled=scheduled)
 

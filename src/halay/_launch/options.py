@@ -7,10 +7,12 @@ from typing import Any
 
 from halay._config import RENDEZVOUS_VARIABLE, WORKER_VARIABLE, Placement, Settings, read_checkpointing, read_settings
 from halay._launch.briefing import working_folder
+from halay._launch.elastic.terms import is_elastic
 from halay._launch.flags import FLAGS, Choices, why_variable_is_ignored
-from halay._launch.job import Job, LaunchError, MpiOptions, NotSupportedError
+from halay._launch.hosts import is_loopback_name
+from halay._launch.job import Job, LaunchError, MpiOptions, NotSupportedError, Route, VisibleDevices
 from halay._launch.routing import EXAMPLE, lay_out
-from halay._launch.torchrun import job_variables, without_outer_job
+from halay._launch.torchrun import is_set_for_each_rank, job_variables, without_outer_job
 
 _GRACE_SECONDS = 3.0
 # Time to reach the next commit, and to write it.
@@ -26,6 +28,12 @@ def make_job(choices: Choices, command: list[str], inherited: Mapping[str, str])
         if FLAGS[key].refused and choice.value is not False:
             raise NotSupportedError(f"{choice.spelling}: {FLAGS[key].refused}")
     values = {key: choice.value for key, choice in choices.items()}
+    max_restarts = values.get("--max-restarts", 0)
+    if max_restarts and is_elastic(values):
+        raise LaunchError(
+            f"{choices['--max-restarts'].spelling} restarts a whole job, but an elastic one goes on without the worker "
+            "that failed. Remove it, or remove --min-np, --max-np and --host-discovery-script."
+        )
     assigned, command = _split_assignments(command)
     if not command and not values.get("--dry-run"):
         raise LaunchError(f"there is no command to run. Put it after the flags, {EXAMPLE}")
@@ -33,8 +41,11 @@ def make_job(choices: Choices, command: list[str], inherited: Mapping[str, str])
     environment = {"PYTHONUNBUFFERED": "1", **without_outer_job(inherited), **variables, **assigned}
     environment.pop(WORKER_VARIABLE, None)  # A worker may start a job of its own.
     placements, route, doubt = lay_out(values, environment, _read_settings(environment))
-    if route is None and not values.get("--mpi"):
-        environment |= job_variables(0)
+    doubts = [doubt] * bool(doubt)
+    if not is_elastic(values):
+        environment = job_variables(max_restarts) | environment
+        if route and len(route.destinations) > 1 and is_loopback_name(environment.get("MASTER_ADDR", "")):
+            doubts.append(f"ignoring MASTER_ADDR={environment.pop('MASTER_ADDR')}: the job has several hosts.")
     mpi = MpiOptions(values.get("--mpi-args", []), values.get("--binding-args"), values.get("--tcp", False))
     is_saving = read_checkpointing(environment) is not None
     job = Job(
@@ -48,8 +59,22 @@ def make_job(choices: Choices, command: list[str], inherited: Mapping[str, str])
         route=route,
         mpi=mpi if values.get("--mpi") else None,
         assigned=tuple(assigned),
+        max_restarts=max_restarts,
+        devices=_visible_devices(choices, environment, assigned, route),
     )
-    return job, _notices(choices, job) + [doubt] * bool(doubt)
+    return job, _notices(choices, job) + doubts
+
+
+def _visible_devices(
+    choices: Choices, environment: Mapping[str, str], assigned: Mapping[str, str], route: Route | None
+) -> VisibleDevices | None:
+    if "--visible-devices-env" not in choices:
+        return None
+    spelling, name = choices["--visible-devices-env"]
+    if is_set_for_each_rank(name) or name.startswith(("HOROVOD_", "HALAY_", "MASTER_")):
+        raise LaunchError(f"{spelling} names {name}, which the job needs. Name one such as CUDA_VISIBLE_DEVICES.")
+    is_of_this_node = route is not None and route.scheduler is not None and name not in assigned
+    return VisibleDevices(name, None if is_of_this_node else environment.get(name), name in assigned)
 
 
 def _split_assignments(command: list[str]) -> tuple[dict[str, str], list[str]]:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from halay._config import Placement
+from halay._launch.job import VisibleDevices
 from halay._launch.link import Kind, from_wire, pack_fields, to_wire
 
 
@@ -17,6 +18,7 @@ class Order(NamedTuple):
     # The descriptor that rank 0 gets as its standard input. With None, that comes over the link.
     input: int | None = 0
     is_mpirun: bool = False  # The one process to start is mpirun, and the ranks are its own.
+    devices: VisibleDevices | None = None
     # Only for a job that has a switchboard: the launcher's surroundings, which an agent takes on.
     folder: str = ""
     umask: int = 0
@@ -25,6 +27,7 @@ class Order(NamedTuple):
     assigned: tuple[str, ...] = ()
     silence_seconds: float = 0.0
     host_index: int = 0
+    host_count: int = 1
     elastic_host: str = ""  # In an elastic job, this host's name. Workers are then ordered one by one.
 
     def pack(self) -> bytes:
@@ -43,4 +46,5 @@ def read_order(fields: Mapping[str, Any]) -> Order:
         environment={from_wire(name): from_wire(value) for name, value in fields["environment"].items()},
         placements=[Placement(**each) for each in fields["placements"]],
         folder=from_wire(fields["folder"]),
+        devices=fields["devices"] and VisibleDevices(*fields["devices"]),
     )

@@ -64,6 +64,13 @@ class Output:
         """A notice of the launcher's own, which keeps clear of the ranks' unfinished lines."""
         self._consoles[Kind.STDERR].write("launcher", b"", f"halay: {text}\n".encode(errors="replace"))
 
+    def announce_restart(self, text: str) -> None:
+        """The files go on, so each gets the line too."""
+        self.say(text)
+        for path, _ in self._files.values():
+            with contextlib.suppress(OSError), path.open("ab") as file:  # The next output reports it.
+                file.write(f"halay: {text}\n".encode())
+
     def _create_files(self, rank: int) -> None:
         if self._folder is None or rank in self._ranks_with_files:
             return

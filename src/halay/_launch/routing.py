@@ -1,7 +1,6 @@
 """Which hosts a job runs on, and how each is reached."""
 
 import dataclasses
-import ipaddress
 import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -10,7 +9,7 @@ from halay._config import Placement, Settings
 from halay._launch.elastic.terms import is_elastic, read_terms
 from halay._launch.heartbeat import SILENCE_SECONDS
 from halay._launch.hostfile import read_hostfile
-from halay._launch.hosts import Host, Seating, is_this_machine, needs_no_login, parse_hosts, place
+from halay._launch.hosts import Host, Seating, is_loopback_name, is_this_machine, needs_no_login, parse_hosts, place
 from halay._launch.job import Destination, LaunchError, Route, Share, Way, list_hosts
 from halay._launch.schedulers import Allocation, read_allocation
 
@@ -175,10 +174,7 @@ def _identity(path: str | None) -> str | None:
 
 def _is_loopback(host: Host) -> bool:
     """Such a list asks for this machine, whatever a scheduler has allocated."""
-    try:
-        return ipaddress.ip_address(host.name).is_loopback and needs_no_login(host)
-    except ValueError:
-        return host.name == "localhost" and needs_no_login(host)
+    return is_loopback_name(host.name) and needs_no_login(host)
 
 
 def _is_one_task_of_many(environment: Mapping[str, str]) -> bool:

@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 import socket
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from halay._config import RUN_ID_PREFIX, Placement
@@ -16,15 +16,30 @@ _OF_A_RANK = re.compile(
 # It names the variables that we set although the user may, so that a launcher inside this one can tell.
 _CHOSEN_VARIABLE = "HALAY_CHOSEN"
 _USUAL_PORT = 29500
+RUN_ID_VARIABLE = "TORCHELASTIC_RUN_ID"
+RESTART_COUNT_VARIABLE = "TORCHELASTIC_RESTART_COUNT"
 
 
-class Master(NamedTuple):
-    """Where rank 0 will serve torch's store, and the interface by which one host reaches the others."""
+class Site(NamedTuple):
+    """How the other hosts reach one host, and a port that is free there."""
 
     port: int
     address: str = "127.0.0.1"
     interface: str = "lo"
-    hosts: int = 1
+
+
+class Master(NamedTuple):
+    """What one host is told: where rank 0 will serve torch's store, and the host's own interface and place."""
+
+    address: str
+    port: int
+    interface: str
+    host: int
+    hosts: int
+
+
+def master_for(host: int, sites: Sequence[Site]) -> Master:
+    return Master(sites[0].address, sites[0].port, sites[host].interface, host, len(sites))
 
 
 def is_set_for_each_rank(name: str) -> bool:
@@ -34,20 +49,20 @@ def is_set_for_each_rank(name: str) -> bool:
 def without_outer_job(inherited: Mapping[str, str]) -> dict[str, str]:
     """A MASTER_ADDR that comes with a RANK is another job's. Without one it is the user's wish."""
     stale = {_CHOSEN_VARIABLE, *inherited.get(_CHOSEN_VARIABLE, "").split(",")}
-    if "RANK" in inherited or "TORCHELASTIC_RUN_ID" in inherited:
+    if "RANK" in inherited or RUN_ID_VARIABLE in inherited:
         stale |= {"MASTER_ADDR", "MASTER_PORT"}
     return {name: value for name, value in inherited.items() if name not in stale and not is_set_for_each_rank(name)}
 
 
 def job_variables(max_restarts: int) -> dict[str, str]:
     return {
-        "TORCHELASTIC_RUN_ID": RUN_ID_PREFIX + os.urandom(8).hex(),
+        RUN_ID_VARIABLE: RUN_ID_PREFIX + os.urandom(8).hex(),
         "TORCHELASTIC_MAX_RESTARTS": str(max_restarts),
-        "TORCHELASTIC_RESTART_COUNT": "0",
+        RESTART_COUNT_VARIABLE: "0",
     }
 
 
-def host_variables(master: Master, host: int, environment: Mapping[str, str]) -> dict[str, str]:
+def host_variables(master: Master, environment: Mapping[str, str]) -> dict[str, str]:
     """Left alone, Gloo and TensorPipe offer the address that the host's name has, which is often 127.0.1.1."""
     defaults = {"MASTER_ADDR": master.address, "MASTER_PORT": str(master.port)}
     if master.interface:
@@ -55,7 +70,8 @@ def host_variables(master: Master, host: int, environment: Mapping[str, str]) ->
         if master.hosts > 1 and environment.get("HOROVOD_GLOO_IFACE"):  # NCCL's own choice is good otherwise.
             defaults["NCCL_SOCKET_IFNAME"] = f"={master.interface}"
     chosen = {name: value for name, value in defaults.items() if not environment.get(name)}
-    return chosen | {_CHOSEN_VARIABLE: ",".join(chosen), "GROUP_RANK": str(host), "GROUP_WORLD_SIZE": str(master.hosts)}
+    place = {"GROUP_RANK": str(master.host), "GROUP_WORLD_SIZE": str(master.hosts)}
+    return chosen | place | {_CHOSEN_VARIABLE: ",".join(chosen)}
 
 
 def rank_variables(placement: Placement) -> dict[str, str]:

@@ -5,10 +5,11 @@ import time
 
 from halay._config import WORKER_VARIABLE, Placement, usable_cores
 from halay._launch.agent import Agent, open_relay
-from halay._launch.blame import Exit
+from halay._launch.blame import Exit, Failure
 from halay._launch.environment import thread_limits
 from halay._launch.guardian import guard
-from halay._launch.link import Frame, Kind, pack_fields
+from halay._launch.job import LaunchError
+from halay._launch.link import Frame, Kind, pack, pack_fields
 from halay._launch.processes import Spawner, send_signal
 from halay._launch.readiness import cannot_run
 from halay._launch.relay import Relay
@@ -25,6 +26,7 @@ class ElasticAgent(Agent):
     def __init__(self, relay: Relay) -> None:
         super().__init__(relay, is_one_of_many=True)
         self._leftovers: dict[int, float] = {}  # When to kill each process group.
+        self._device_of: dict[int, str] = {}  # By worker.
 
     def _has_work_ahead(self) -> bool:
         return not self._stopping
@@ -42,7 +44,11 @@ class ElasticAgent(Agent):
         elif frame.kind is not Kind.SPAWN:
             super()._obey(frame)
 
-    def _start(self) -> None:
+    def _report_ready(self) -> None:
+        """Ranks change, so the workers get none of torchrun's variables, and need no port or address."""
+        self._relay.send(pack(Kind.READY))
+
+    def _start(self, frame: Frame) -> None:
         self._relay.silence_limit = self._order.silence_seconds
         self._spawner = Spawner()
         self._rendezvous.start()
@@ -53,11 +59,19 @@ class ElasticAgent(Agent):
         environment = order.environment | thread_limits(order.environment, usable_cores(), max(1, crowd))
         environment |= self._variables_for(placement) | {WORKER_VARIABLE: str(worker), "HOROVOD_ELASTIC": "1"}
         try:
+            if self._devices:
+                device = self._devices.for_worker(placement.local_rank, self._device_of.values())
+                environment[self._devices.variable] = self._device_of[worker] = device
             self._spawn(self._spawner, environment, worker)
+        except LaunchError as error:
+            self._report_false_start(worker, Failure(2, str(error)))
         except OSError as error:
-            code, text, _ = cannot_run(error, order.command[0], order.elastic_host)
-            self._relay.send(pack_fields(Kind.NOTICE, text=text))
-            self._relay.send(pack_fields(Kind.EXITED, worker, **Exit(worker, code)._asdict()))
+            self._report_false_start(worker, cannot_run(error, order.command[0], order.elastic_host))
+
+    def _report_false_start(self, worker: int, failure: Failure) -> None:
+        self._device_of.pop(worker, None)
+        self._relay.send(pack_fields(Kind.NOTICE, text=failure.text))
+        self._relay.send(pack_fields(Kind.EXITED, worker, **Exit(worker, failure.code)._asdict()))
 
     def _on_stop_signal(self, number: int) -> None:
         """A machine that is being shut down signals every process. That is only its workers' notice."""
@@ -72,6 +86,7 @@ class ElasticAgent(Agent):
         super()._note_exit(pid, status)
         self._rendezvous.forget(worker)
         self._signalled.discard(pid)
+        self._device_of.pop(worker, None)
         if not self._stopping:
             send_signal(signal.SIGTERM, [-pid])
             self._leftovers[pid] = time.monotonic() + _LEFTOVER_SECONDS
