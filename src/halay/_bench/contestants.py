@@ -17,10 +17,12 @@ from halay._version import VERSION
 
 TRAINING_PARTS = ("training", "tape", "fit")  # PyTorch, then TensorFlow's two styles
 ONE_HOST_PARTS = ("allreduce", *TRAINING_PARTS)
-PARTS = (*ONE_HOST_PARTS, "hosts", "recovery")
+PARTS = (*ONE_HOST_PARTS, "torch-distributed", "hosts", "recovery")
 TCP = "TCP"
+HALAY_BACK_END = "halay"
 PEERS = ("gloo", *mpi.FAMILIES, "mirrored", "torchrun")
 _INSTALL_EXTRA = 'In Halay\'s source folder, run: pip install ".[bench]"'
+_GLOO_ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
 _TENSORFLOW_ENVIRONMENT = {
     "KERAS_BACKEND": "tensorflow",
     "TF_USE_LEGACY_KERAS": "0",
@@ -58,7 +60,7 @@ class Absence:
 
 def line_up(ranks: int, parts: Collection[str], peers: Collection[str]) -> tuple[list[Contestant], list[Absence]]:
     """The contestants that this machine can run, Halay's first, and those that it can't."""
-    launcher = (sys.executable, "-m", "halay", "run", "-np", str(ranks))
+    launcher = _halay_run(ranks)
     allreduce, training, tape, fit = (tuple({part} & set(parts)) for part in ONE_HOST_PARTS)
     present: list[Contestant] = []
     absent: list[Absence] = []
@@ -71,8 +73,7 @@ def line_up(ranks: int, parts: Collection[str], peers: Collection[str]) -> tuple
         absent += [Absence(key, f"PyTorch is not installed. {_INSTALL_EXTRA}") for key in lacking]
     present.append(Contestant("halay.numpy", Role.HALAY, "halay.numpy", allreduce, VERSION, launcher))
     if torch and "gloo" in peers:
-        loopback = {"GLOO_SOCKET_IFNAME": "lo"}
-        present.append(Contestant("Gloo", Role.PEER, "gloo", allreduce + training, torch, launcher, loopback))
+        present.append(Contestant("Gloo", Role.PEER, "gloo", allreduce + training, torch, launcher, _GLOO_ON_LOOPBACK))
     if allreduce:
         _add_mpis([family for family in mpi.FAMILIES if family in peers], ranks, present, absent)
     present.append(Contestant("copy", Role.REFERENCE, "copy", allreduce, "", launcher))
@@ -81,6 +82,17 @@ def line_up(ranks: int, parts: Collection[str], peers: Collection[str]) -> tuple
     if tape or fit:
         _add_tensorflow(tape + fit, "mirrored" in peers, launcher, present, absent)
     return [contestant for contestant in present if contestant.parts], absent
+
+
+def line_up_back_ends(ranks: int, peers: Collection[str]) -> tuple[list[Contestant], list[Absence]]:
+    """Those of torch.distributed, Halay's first."""
+    if not (torch := _installed_version("torch")):
+        return [], [Absence("torch-distributed", f"PyTorch is not installed. {_INSTALL_EXTRA}")]
+    launcher, parts = _halay_run(ranks), ("collectives", "ddp", "fsdp2")
+    present = [Contestant(HALAY_BACK_END, Role.HALAY, "halay", parts, VERSION, launcher)]
+    if "gloo" in peers:
+        present.append(Contestant("Gloo", Role.PEER, "gloo", parts, torch, launcher, _GLOO_ON_LOOPBACK))
+    return [*present, Contestant("control", Role.REFERENCE, "control", ("ddp",), "", launcher)], []
 
 
 def line_up_on_hosts(hosts: Sequence[Prefix], ranks_per_host: int, peers: Collection[str]) -> list[Contestant]:
@@ -100,6 +112,10 @@ def line_up_for_recovery(peers: Collection[str]) -> tuple[dict[str, str], list[A
         lacking = ["recovery", *({"torchrun"} & set(peers))]
         return {}, [Absence(key, f"PyTorch is not installed. {_INSTALL_EXTRA}") for key in lacking]
     return {"halay": VERSION} | ({"torchrun": torch} if "torchrun" in peers else {}), []
+
+
+def _halay_run(ranks: int) -> tuple[str, ...]:
+    return sys.executable, "-m", "halay", "run", "-np", str(ranks)
 
 
 def _add_tensorflow(

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from halay._bench.contestants import Role
 from halay._bench.figures import Figure
 from halay._bench.recovery import RecoveryResult
-from halay._bench.run import BetweenHosts, Plan, Results
+from halay._bench.run import BackEnds, BetweenHosts, Plan, Results
 from halay._bench.sizes import format_size
 from halay._bench.training import STYLES, TrainingResult
 
@@ -20,9 +20,11 @@ def as_json(results: Results) -> str:
 
 def as_text(results: Results) -> str:
     plan, machine = results.plan, results.machine
+    contests = [each for each in (results, results.torch_distributed, results.hosts) if each is not None]
     versions = dict.fromkeys(
         f"{each.name} ({each.version})" if each.version not in each.name else each.name
-        for each in [*results.contestants, *(results.hosts.contestants if results.hosts else [])]
+        for contest in contests
+        for each in contest.contestants
         if each.role is not Role.REFERENCE
     )
     versions |= dict.fromkeys(f"{name} ({version})" for name, version in results.recovery_versions.items())
@@ -31,6 +33,7 @@ def as_text(results: Results) -> str:
         f"Python {machine.python}. Medians of {plan.repeats} repeats.\n{', '.join(versions)}".rstrip(),
         *_allreduce_paragraphs(results),
         *_training_paragraphs(results),
+        *(_back_end_paragraphs(results.torch_distributed) if results.torch_distributed else []),
         *(_hosts_paragraphs(results.hosts, plan) if results.hosts else []),
         *_recovery_paragraphs(results.recovery),
         "\n".join(f"Not measured: {absence.key}: {absence.reason}" for absence in results.absent),
@@ -64,6 +67,40 @@ def _training_paragraphs(results: Results) -> Iterator[str]:
             yield _training_table(rows)
 
 
+def _back_end_paragraphs(results: BackEnds) -> Iterator[str]:
+    def column(size: int) -> str:
+        # The barrier has no size, and stands with the smallest.
+        return format_size(size or results.collectives[0].size)
+
+    if rows := results.collectives:
+        times: dict[tuple[str, str], list[str]] = {}
+        for row in rows:
+            times.setdefault((row.collective, column(row.size)), []).append(_number(row.seconds.median * 1e6))
+        names = " / ".join(dict.fromkeys(row.contestant for row in rows))
+        yield f"torch.distributed's calls on float32, in microseconds: {names}."
+        yield _table((*place, " / ".join(texts)) for place, texts in times.items())
+    if ratios := results.collective_ratios:
+        closest = min(ratios, key=lambda row: row.ratio.median)
+        case = f"{closest.collective} of {format_size(closest.size)}" if closest.size else closest.collective
+        yield (
+            f"{closest.contestant}'s time divided by that of {closest.compared_with}, which is the faster above 1.\n"
+            f"The lowest, with its range, is {_with_range(closest.ratio)}, for {case}."
+        )
+        yield _table((row.collective, column(row.size), _number(row.ratio.median)) for row in ratios)
+    if ddp := [row for row in results.training if row.part == "ddp"]:
+        yield "DDP's efficiency on each back end, and its range. The control's distance from 1 is noise."
+        yield _training_table(ddp)
+    if fsdp2 := [row for row in results.training if row.part == "fsdp2"]:
+        yield "A training step with FSDP2 on each back end, in milliseconds."
+        yield _table(
+            _step_cells(fsdp2)
+            + [
+                (f"{row.contestant} / {row.compared_with}", row.model, _with_range(row.ratio))
+                for row in results.fsdp2_step_ratios
+            ]
+        )
+
+
 def _hosts_paragraphs(results: BetweenHosts, plan: Plan) -> Iterator[str]:
     yield f"Two hosts of {plan.ranks} ranks each on this machine, over a link of {plan.link_megabits:,} Mbit/s."
     if rows := results.allreduce:
@@ -82,10 +119,7 @@ def _hosts_paragraphs(results: BetweenHosts, plan: Plan) -> Iterator[str]:
     if steps := results.training:
         remarks = dict.fromkeys(f"{row.contestant} {row.remark}" for row in steps if row.remark)
         yield "\n".join(["A training step in PyTorch, in milliseconds.", *remarks])
-        cells = [(row.contestant, row.model, _number(row.seconds_together.median * 1e3)) for row in steps]
-        yield _table(
-            cells + [("step alone", model, _number(time * 1e3)) for model, time in _times_alone(steps).items()]
-        )
+        yield _table(_step_cells(steps))
     if slower := results.step_ratios:
         yield f"Each one's step time divided by that of {slower[0].compared_with}, which is the faster above 1."
         yield _table((row.contestant, row.model, _with_range(row.ratio)) for row in slower)
@@ -107,6 +141,11 @@ def _training_table(rows: Sequence[TrainingResult]) -> str:
     cells = [(row.contestant, row.model, _with_range(row.efficiency)) for row in rows]
     cells += [("step alone", model, f"{_number(time * 1e3)} ms") for model, time in _times_alone(rows).items()]
     return _table(cells)
+
+
+def _step_cells(rows: Sequence[TrainingResult]) -> list[_Cell]:
+    cells = [(row.contestant, row.model, _number(row.seconds_together.median * 1e3)) for row in rows]
+    return cells + [("step alone", model, _number(time * 1e3)) for model, time in _times_alone(rows).items()]
 
 
 def _times_alone(rows: Sequence[TrainingResult]) -> dict[str, float]:

@@ -10,12 +10,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from halay._bench.allreduce import AllreduceRatio, AllreduceResult, compare_with_first, measure_allreduce
+from halay._bench.collectives import CollectiveRatio, CollectiveResult, cases, compare_collectives, measure_collective
 from halay._bench.contest import open_contest
 from halay._bench.contestants import (
+    HALAY_BACK_END,
     TRAINING_PARTS,
     Absence,
     Contestant,
     line_up,
+    line_up_back_ends,
     line_up_for_recovery,
     line_up_on_hosts,
 )
@@ -23,7 +26,7 @@ from halay._bench.hosts import NoHosts, Prefix, two_hosts
 from halay._bench.link import LinkShare, StepRatio, compare_steps, link_shares
 from halay._bench.recovery import RecoveryResult, measure_recovery
 from halay._bench.sizes import format_size
-from halay._bench.training import STYLES, TrainingResult, measure_training
+from halay._bench.training import STYLES, WRAPPERS, TrainingResult, measure_training
 from halay._config import usable_cores
 
 
@@ -68,16 +71,32 @@ class BetweenHosts(Measurements):
 
 
 @dataclass(kw_only=True)
+class BackEnds:
+    """Those of the part `torch-distributed`."""
+
+    contestants: list[Contestant]
+    failures: dict[str, str] = field(default_factory=dict)
+    collectives: list[CollectiveResult] = field(default_factory=list)
+    collective_ratios: list[CollectiveRatio] = field(default_factory=list)
+    training: list[TrainingResult] = field(default_factory=list)
+    fsdp2_step_ratios: list[StepRatio] = field(default_factory=list)
+
+
+@dataclass(kw_only=True)
 class Results(Measurements):
     plan: Plan
     machine: Machine
+    torch_distributed: BackEnds | None = None
     hosts: BetweenHosts | None = None
     recovery: list[RecoveryResult] = field(default_factory=list)
     recovery_versions: dict[str, str] = field(default_factory=dict)
 
     def all_failures(self) -> dict[str, str]:
-        between = {} if self.hosts is None else self.hosts.failures
-        return self.failures | {f"{name} on two hosts": reason for name, reason in between.items()}
+        failures = dict(self.failures)
+        for where, part in (("in torch.distributed", self.torch_distributed), ("on two hosts", self.hosts)):
+            if part is not None:
+                failures |= {f"{name} {where}": reason for name, reason in part.failures.items()}
+        return failures
 
 
 def run(plan: Plan) -> Results:
@@ -85,6 +104,8 @@ def run(plan: Plan) -> Results:
     results = Results(plan=plan, machine=_describe_machine(), contestants=present, absent=absent)
     if present:
         _measure(results, plan, plan.ranks, plan.sizes if "allreduce" in plan.parts else [])
+    if "torch-distributed" in plan.parts:
+        _measure_back_ends(results, plan)
     if "hosts" in plan.parts:
         try:
             results.hosts = _measure_between_hosts(plan)
@@ -93,6 +114,30 @@ def run(plan: Plan) -> Results:
     if "recovery" in plan.parts:
         _measure_recoveries(results, plan)
     return results
+
+
+def _measure_back_ends(results: Results, plan: Plan) -> None:
+    present, absent = line_up_back_ends(plan.ranks, plan.peers)
+    results.absent += absent
+    if not present:
+        return
+    results.torch_distributed = part = BackEnds(contestants=present)
+    _announce(present, plan.ranks, ", for torch.distributed")
+    calls, trainings = cases(plan.sizes), [(style, model) for style in WRAPPERS for model in plan.models]
+    progress = _Progress(len(calls) + len(trainings), plan.repeats)
+    with open_contest(present, plan.ranks, plan.timeout) as contest:
+        for call, size in calls:
+            on_repeat = progress.next_stage(f"{call} of {format_size(size)}" if size else call)
+            part.collectives += measure_collective(contest, call, size, plan.repeats, plan.turn_seconds, on_repeat)
+        for style, model in trainings:
+            on_repeat = progress.next_stage(f"training the {model} model {WRAPPERS[style]}")
+            part.training += measure_training(contest, style, model, plan.repeats, plan.turn_seconds, on_repeat)
+    part.failures = contest.failures
+    results.absent += [Absence(name, reason) for (name, _), reason in contest.withdrawals.items()]
+    part.collectives = [row for row in part.collectives if row.contestant not in contest.failures]
+    part.collective_ratios = compare_collectives(part.collectives, HALAY_BACK_END)
+    part.training = [row for row in part.training if row.contestant not in contest.failures]
+    part.fsdp2_step_ratios = compare_steps([row for row in part.training if row.part == "fsdp2"])
 
 
 def _measure_recoveries(results: Results, plan: Plan) -> None:
@@ -130,8 +175,7 @@ def _measure_between_hosts(plan: Plan) -> BetweenHosts:
 
 
 def _measure(results: Measurements, plan: Plan, ranks: int, sizes: Sequence[int], where: str = "") -> None:
-    names = ", ".join(contestant.name for contestant in results.contestants)
-    print(f"Starting {ranks} ranks each of {names}{where}", file=sys.stderr)
+    _announce(results.contestants, ranks, where)
     entered = {part for contestant in results.contestants for part in contestant.parts}
     trainings = [(part, model) for part in TRAINING_PARTS if part in entered for model in plan.models]
     progress = _Progress(len(sizes) + len(trainings), plan.repeats)
@@ -150,11 +194,18 @@ def _measure(results: Measurements, plan: Plan, ranks: int, sizes: Sequence[int]
     results.training = [row for row in results.training if row.contestant not in contest.failures]
 
 
+def _announce(contestants: Sequence[Contestant], ranks: int, where: str) -> None:
+    names = ", ".join(contestant.name for contestant in contestants)
+    print(f"Starting {ranks} ranks each of {names}{where}", file=sys.stderr)
+
+
 def memory_needed(plan: Plan) -> int:
     """An upper bound in bytes. One contestant holds buffers at a time, and a peer may make two copies."""
     on_one_host = max(plan.sizes) if "allreduce" in plan.parts else 0
     on_two_hosts = 2 * max(plan.link_sizes) if "hosts" in plan.parts else 0
-    return 3 * plan.ranks * max(on_one_host, on_two_hosts)
+    # Here both contestants keep an input and an output between their turns.
+    in_torch_distributed = 6 * max(plan.sizes) if "torch-distributed" in plan.parts else 0
+    return plan.ranks * max(3 * on_one_host, 3 * on_two_hosts, in_torch_distributed)
 
 
 def memory_installed() -> int:

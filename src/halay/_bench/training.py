@@ -9,6 +9,7 @@ from halay._bench.job import Job
 
 MODELS = ("conv", "wide", "deep")
 STYLES = {"training": "in PyTorch", "tape": "in a TensorFlow tape loop", "fit": "with Keras fit"}
+WRAPPERS = {"ddp": "with DDP", "fsdp2": "with FSDP2"}  # the styles of the part `torch-distributed`
 
 
 @dataclass(frozen=True)

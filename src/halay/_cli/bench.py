@@ -36,7 +36,7 @@ def main(arguments: list[str]) -> int:
     )
     if memory_needed(plan) > memory_installed():
         parser.error(
-            f"the largest allreduce needs {memory_needed(plan) >> 20:,} MiB, which is more memory than there is. "
+            f"the largest collective needs {memory_needed(plan) >> 20:,} MiB, which is more memory than there is. "
             "Choose smaller --sizes or --link-sizes"
         )
     with _signals_unwind():
@@ -49,7 +49,7 @@ def main(arguments: list[str]) -> int:
             notice(f"can't write {options.json}: {error.strerror}. Give --json another path.")
             return 1
     named_but_absent = {absence.key for absence in results.absent} & {*(options.peers or ()), *(options.parts or ())}
-    has_figures = results.contestants or results.hosts or results.recovery
+    has_figures = results.contestants or results.torch_distributed or results.hosts or results.recovery
     return int(bool(results.all_failures() or named_but_absent or not has_figures))
 
 
@@ -94,7 +94,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--parts", "LIST", _some_of(PARTS), None, f"what to measure, of {','.join(PARTS)} (default: all that can be)")
     add("--peers", "LIST", _some_of((*PEERS, "none")), None, f"{','.join(PEERS)} or none (default: all found)")
-    add("--sizes", "LIST", _sizes, "4,4KiB,64KiB,1MiB,16MiB,128MiB", "bytes in an allreduce")
+    add("--sizes", "LIST", _sizes, "4,4KiB,64KiB,1MiB,16MiB,128MiB", "bytes in a collective")
     add("--link-sizes", "LIST", _sizes, "4,1MiB,64MiB", "bytes in an allreduce between hosts")
     add("--link-mbit", "N", _at_least(1), "1000", "the rate of the link between the hosts, in Mbit/s")
     add("--models", "LIST", _some_of(MODELS), ",".join(MODELS), "models to train")

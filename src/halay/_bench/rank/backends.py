@@ -29,7 +29,6 @@ class Backend:
     """A library is imported by its own back end alone, so that no rank holds two of them."""
 
     exchanges = True
-    remark = ""  # printed with its training figures
     rank: int
     size: int
 
@@ -84,14 +83,12 @@ class HalayNumpy(Backend):
         return lambda: hvd.allreduce_(values, op=hvd.Sum)
 
 
-class Gloo(Backend):
-    remark = "runs DistributedDataParallel."
-
-    def __init__(self, folder: Path) -> None:
+class TorchDistributed(Backend):
+    def __init__(self, name: str, folder: Path) -> None:
         import torch.distributed as dist
 
         self.rank, self.size = _placement()
-        dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=self.rank, world_size=self.size)
+        dist.init_process_group(name, init_method=f"file://{folder}/store", rank=self.rank, world_size=self.size)
 
     def bind_allreduce(self, values: Values) -> Callable[[], object]:
         import torch
@@ -99,6 +96,16 @@ class Gloo(Backend):
 
         tensor = torch.from_numpy(values)
         return lambda: dist.all_reduce(tensor)
+
+    def prepare_training(self, part: str, model: str, lockstep: Lockstep) -> Blocks:
+        from halay._bench.rank.sharded_training import ShardedBlocks
+
+        if part == "fsdp2":
+            return ShardedBlocks(model, self, lockstep)
+        blocks = super().prepare_training(part, model, lockstep)
+        if part == "training":
+            blocks.remark = "runs DistributedDataParallel."
+        return blocks
 
     def distribute(self, model: "Module", optimizer: "Optimizer") -> tuple["Module", "Optimizer"]:
         from torch.nn.parallel import DistributedDataParallel
@@ -250,7 +257,8 @@ class Mirrored(TensorFlowBackend):
 BACKENDS: dict[str, Callable[[Path], Backend]] = {
     "halay.torch": HalayTorch,
     "halay.numpy": HalayNumpy,
-    "gloo": Gloo,
+    "halay": partial(TorchDistributed, "halay"),
+    "gloo": partial(TorchDistributed, "gloo"),
     "mpi": Mpi,
     "copy": Copy,
     "tcp": Tcp,

@@ -41,16 +41,23 @@ class TorchBlocks(Blocks):
         plain = build()
         hooked = copy.deepcopy(plain)
         self._batch = _batch_of(backend.rank, input_shape)
-        self._alone = _Trainer(plain, _sgd(plain), lockstep.wait)
+        self._alone = _Trainer(plain, sgd(plain), lockstep.wait)
         self._together = _Trainer(
-            *backend.distribute(hooked, _sgd(hooked)), (lambda: None) if backend.exchanges else lockstep.wait
+            *self._distribute(hooked, backend), (lambda: None) if backend.exchanges else lockstep.wait
         )
         # Contestants plan their buckets from the first step, so a later one may go another way.
         for _ in range(3):
-            plain.load_state_dict(hooked.state_dict())
+            plain.load_state_dict({name: self._whole(weight) for name, weight in hooked.state_dict().items()})
             self._together.step(self._batch)
             if backend.exchanges:
                 self._check_gradients([_batch_of(rank, input_shape) for rank in range(backend.size)])
+
+    def _distribute(self, model: nn.Module, backend: Backend) -> tuple[nn.Module, torch.optim.Optimizer]:
+        return backend.distribute(model, sgd(model))
+
+    def _whole(self, tensor: torch.Tensor) -> torch.Tensor:
+        """All of a weight or a gradient of the hooked copy, of which a rank may hold only a part."""
+        return tensor
 
     def _train(self, together: bool, steps: int, after_step: AfterStep) -> None:
         trainer = self._together if together else self._alone
@@ -59,7 +66,7 @@ class TorchBlocks(Blocks):
             after_step(done)
 
     def _weights(self) -> Iterable[NDArray[Any]]:
-        return (weight.detach().numpy() for weight in self._together.model.parameters())
+        return (self._whole(weight.detach()).numpy() for weight in self._together.model.parameters())
 
     def _background_cpu_seconds(self) -> float:
         return time.process_time() - time.thread_time()
@@ -75,12 +82,12 @@ class TorchBlocks(Blocks):
             if (
                 expected is None
                 or actual is None
-                or not (actual - expected).norm() <= GRADIENT_TOLERANCE * expected.norm()
+                or not (self._whole(actual) - expected).norm() <= GRADIENT_TOLERANCE * expected.norm()
             ):
                 raise WrongResult(f"the gradient of {name} is not the average over the ranks")
 
 
-def _sgd(model: nn.Module) -> torch.optim.Optimizer:
+def sgd(model: nn.Module) -> torch.optim.Optimizer:
     return torch.optim.SGD(model.parameters(), lr=LEARNING_RATE)
 
 
