@@ -20,7 +20,16 @@ def run_example(name, arguments=""):
     return finished.stdout
 
 
-@pytest.mark.parametrize("name", ["torch_digits.py", "tensorflow_tape.py", "tensorflow_session.py"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("torch_digits.py", "tensorflow_tape.py", "tensorflow_session.py"),
+        *(
+            pytest.param(name, marks=pytest.mark.slow)
+            for name in ("torch_ddp.py", "deepspeed_zero.py", "megatron_linear.py")
+        ),
+    ],
+)
 def test_learns_the_digits(name):
     first, second = map(float, re.findall(r"accuracy ([\d.]+)", run_example(name)))
     assert first == second > 0.93
