@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import inspect
 import os
 import time
 import weakref
@@ -52,28 +53,32 @@ class Group:
     def allgather_into(self, source: Tensor, target: Tensor) -> dist.Work:
         """As `allgather`, which on NCCL would go through a buffer of its own."""
         options = torch._C._distributed_c10d.AllgatherOptions()
-        return self._start(self._spelling("all_gather_single", "_allgather_base"), target, source, options)
+        if name := self._spelling("all_gather_single", "_allgather_base"):
+            return self._start(name, target, source, options)
+        return self._start("allgather", [list(target.view(-1, len(source)))], [source], options)
 
     def reducescatter(self, source: Tensor, target: Tensor, op: Any) -> dist.Work:
         """Every member gets the same number of elements."""
         options = dist.ReduceScatterOptions()
         options.reduceOp = op
-        return self._start(self._spelling("reduce_scatter_single", "_reduce_scatter_base"), target, source, options)
+        if name := self._spelling("reduce_scatter_single", "_reduce_scatter_base"):
+            return self._start(name, target, source, options)
+        return self._start("reduce_scatter", [target], [list(source.view(-1, len(target)))], options)
 
     def alltoall(self, source: Tensor, sent: Sequence[int], target: Tensor, received: Sequence[int]) -> dist.Work:
-        return self._start("alltoall_base", target, source, list(received), list(sent), dist.AllToAllOptions())
+        name = self._spelling("alltoall_base", "all_to_all_single") or "alltoall_base"
+        return self._start(name, target, source, list(received), list(sent), dist.AllToAllOptions())
 
     def shut_down(self) -> None:
         """Once nothing is pending. Unlike `abort`, it lets what this member has sent reach the others."""
-        if hasattr(self._backend, "shutdown"):
-            self._backend.shutdown()
-        elif hasattr(self._backend, "abort"):
-            self._backend.abort()
+        if name := self._spelling("shutdown", "abort"):
+            getattr(self._backend, name)()
 
     def abort(self) -> None:
         """End the operations that are pending here. The group is of no use afterwards."""
         if not self._is_gloo:
-            self._backend.abort()
+            if name := self._spelling("abort", "shutdown"):
+                getattr(self._backend, name)()
             return
         # Gloo's abort() does nothing, but a receive that times out closes its connections.
         for peer in range(self._backend.size()):
@@ -93,8 +98,14 @@ class Group:
     def _unfinished(self) -> list[dist.Work]:
         return [work for work in self._in_gloo if not work.is_completed()]
 
-    def _spelling(self, new: str, old: str) -> str:
-        return new if hasattr(self._backend, new) else old
+    def _spelling(self, *names: str) -> str | None:
+        """The first that the back end has. One that is written in Python inherits them all, but only its own work."""
+        kind = type(self._backend)
+        is_in_python = issubclass(kind, dist.ProcessGroup) and inspect.isfunction(kind.allreduce)
+        for name in names:
+            if hasattr(self._backend, name) and (not is_in_python or inspect.isfunction(getattr(kind, name, None))):
+                return name
+        return None
 
     def _start(self, operation: str, *arguments: object) -> dist.Work:
         work: dist.Work = getattr(self._backend, operation)(*arguments)

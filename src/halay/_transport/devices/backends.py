@@ -63,6 +63,8 @@ def identify(device: torch.device) -> str:
     uuid = getattr(interface_of(device).get_device_properties(device), "uuid", None)
     if uuid is not None:
         return str(uuid)
+    if device.type != "cuda":  # Some variable of the vendor's may make each rank's own device its number 0.
+        return ""
     return f"{socket.gethostname()} {os.environ.get('CUDA_VISIBLE_DEVICES', '')} {device}"
 
 

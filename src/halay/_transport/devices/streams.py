@@ -15,10 +15,38 @@ import torch
 from halay._config import THREAD_NAME
 from halay._request import Addresses, OnDevice
 
+_STREAM_NAMES = ("Stream", "Event", "stream", "current_stream")
+
 
 def interface_of(device: torch.device) -> Any:
     """`torch.cuda`, or its like for another type of device."""
-    return getattr(torch, device.type)
+    module = getattr(torch, device.type)
+    return module if all(hasattr(module, name) for name in _STREAM_NAMES) else _InOrder(module)
+
+
+class _InOrder:
+    """For a device without streams. It does all work in the order given, so there is nothing to wait for."""
+
+    def __init__(self, module: Any) -> None:
+        self.set_device = getattr(module, "set_device", lambda device: None)
+        self.Stream = self.current_stream = self.Event = _Nothing
+        self.stream = contextlib.nullcontext
+
+
+class _Nothing:
+    """Both the stream and the event of such a device."""
+
+    def __init__(self, device: torch.device | None = None) -> None:
+        pass
+
+    def record(self, stream: object) -> None:
+        pass
+
+    def wait_event(self, event: object) -> None:
+        pass
+
+    def query(self) -> bool:
+        return True
 
 
 def choose_device(device_type: str, index: int = -1) -> torch.device:
