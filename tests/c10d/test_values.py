@@ -3,6 +3,7 @@
 import functools
 import gc
 import weakref
+from datetime import timedelta
 
 import pytest
 import torch
@@ -171,6 +172,21 @@ def test_coalesced_forms(tmp_path):
                 manager.wait()
             assert_equal(gathered, list(map(torch.cat, zip(pair(0), pair(1), strict=True))))
             assert_equal(scattered, [tensor.chunk(size)[rank] for tensor in total])
+
+
+@pytest.mark.ranks(2)
+def test_the_groups_own_methods(tmp_path):
+    with default_group(tmp_path) as (rank, _):
+        group, minute = dist.group.WORLD, timedelta(minutes=1)
+        for start, expected in [
+            (lambda x: group.allreduce([x]), 3),
+            (lambda x: group.allreduce(x, op=ReduceOp.MIN), 1),
+            (lambda x: group.broadcast(x, root=1, timeout=minute), 2),
+            (lambda x: group.reduce(x, 1, ReduceOp.PRODUCT, minute), (1, 2)[rank]),
+            (lambda x: group.scatter(x, [x + 4, x + 5] if rank else [], 1), (6, 7)[rank]),
+        ]:
+            assert start(torch.tensor([rank + 1])).get_future().wait()[0] == expected
+        assert group.barrier(minute).wait()
 
 
 @pytest.mark.ranks(2)

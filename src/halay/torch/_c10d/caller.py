@@ -20,6 +20,7 @@ from halay.torch._tensors import adapter
 
 # For every blocking call. torch only waits for it, and a new one would cost as much as a small call does.
 _DONE = finished(())
+_NO_TIME = timedelta(0)
 
 
 class Caller:
@@ -39,9 +40,8 @@ class Caller:
         except Exception as error:
             engine.refuse(Kind.BARRIER, None, f"{type(error).__name__}: {error}", function)
             raise
-        is_blocking = not getattr(options, "asyncOp", True)
-        limit = options.timeout if request.signature.kind is Kind.BARRIER and options else None
-        if is_blocking and not (limit and limit > timedelta(0)):
+        limit = options.timeout  # Negative unless it is set.
+        if not getattr(options, "asyncOp", True) and limit <= _NO_TIME:
             request.owner = buffers
             if request.signature.kind is Kind.ALLREDUCE and buffers.device is None:
                 engine.allreduce(request.signature, None, request.sources, request.targets, buffers)

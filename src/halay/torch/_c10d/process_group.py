@@ -15,10 +15,9 @@ from halay._runtime.group import Group, Invitation
 from halay._torch_backend import NAME
 from halay._transport.interface import Cause
 from halay.torch._c10d import requests, sparse
+from halay.torch._c10d.arguments import Tensors, only, only_list, read_options
 from halay.torch._c10d.caller import Caller
 from halay.torch._c10d.work import Several, Work
-
-Tensors = Sequence[Tensor]
 
 # The store of the last default group. If rank 0 closed its server with the group, a quicker rank that makes the next
 # default group could connect to it just before, and fail.
@@ -33,6 +32,7 @@ class ProcessGroup(dist.ProcessGroup):
         super().__init__(options.group_rank, options.group_size)
         is_default = not options.global_ranks_in_group
         ranks = tuple(options.global_ranks_in_group or range(options.group_size))
+        self._member: int = options.group_rank
         self._name: str = options.group_id
         self._description, self._store = "undefined", options.store
         name, seconds = None if is_default else self._name, _seconds(options.timeout)
@@ -42,48 +42,49 @@ class ProcessGroup(dist.ProcessGroup):
         if is_default:
             _last_store[:] = [self._store]
 
-    def allreduce(self, tensors: Tensors | Tensor, opts: Any = None) -> Work:
-        tensor = _only(tensors)
+    def allreduce(self, tensors: Tensors | Tensor, *given: Any, **named: Any) -> Work:
+        tensor, options = only(tensors), read_options(given, named)
         if tensor.is_sparse:
-            return self._call("all_reduce", opts, [tensor], sparse.all_reduce, tensor, opts)
-        return self._call("all_reduce", opts, [tensor], requests.all_reduce, [tensor], opts)
+            return self._call("all_reduce", options, [tensor], sparse.all_reduce, tensor, options)
+        return self._call("all_reduce", options, [tensor], requests.all_reduce, [tensor], options)
 
-    def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
-        return self._call("all_reduce_coalesced", opts, tensors, requests.all_reduce, tensors, opts)
+    def allreduce_coalesced(self, tensors: Tensors, *given: Any, **named: Any) -> Work:
+        options = read_options(given, named)
+        return self._call("all_reduce_coalesced", options, tensors, requests.all_reduce, tensors, options)
 
-    def reduce(self, tensors: Tensors | Tensor, opts: Any = None, op: Any = None) -> Work:
-        tensor, how = _only(tensors), op if isinstance(opts, int) else opts
-        return self._call("reduce", opts, [tensor], requests.all_reduce, [tensor], how, _root(opts))
+    def reduce(self, tensors: Tensors | Tensor, *given: Any, **named: Any) -> Work:
+        tensor, options = only(tensors), read_options(given, named)
+        return self._call("reduce", options, [tensor], requests.all_reduce, [tensor], options, options.rootRank)
 
-    def broadcast(self, tensors: Tensors | Tensor, opts: Any = None) -> Work:
-        tensor = _only(tensors)
-        return self._call("broadcast", opts, [tensor], requests.broadcast, tensor, _root(opts))
+    def broadcast(self, tensors: Tensors | Tensor, *given: Any, **named: Any) -> Work:
+        tensor, options = only(tensors), read_options(given, named)
+        return self._call("broadcast", options, [tensor], requests.broadcast, tensor, options.rootRank)
 
-    def allgather(self, output_tensors: Any, input_tensors: Tensors | Tensor, opts: Any = None) -> Work:
-        outputs = _only_list(output_tensors)
-        return self._call("all_gather", opts, outputs, requests.all_gather, outputs, _only(input_tensors))
+    def allgather(self, output_tensors: Any, input_tensors: Tensors | Tensor, *given: Any, **named: Any) -> Work:
+        outputs, options = only_list(output_tensors), read_options(given, named)
+        return self._call("all_gather", options, outputs, requests.all_gather, outputs, only(input_tensors))
 
-    def allgather_coalesced(self, output_lists: Sequence[Tensors], input_list: Tensors, opts: Any = None) -> Work:
-        results = [output for outputs in output_lists for output in outputs]
-        return self._call(
-            "all_gather_coalesced", opts, results, requests.all_gather_coalesced, output_lists, input_list
-        )
+    def allgather_coalesced(self, lists: Sequence[Tensors], inputs: Tensors, *given: Any, **named: Any) -> Work:
+        results, options = [output for outputs in lists for output in outputs], read_options(given, named)
+        return self._call("all_gather_coalesced", options, results, requests.all_gather_coalesced, lists, inputs)
 
-    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
-        return self.all_gather_single_coalesced([output], [input], opts)
+    def all_gather_single(self, output: Tensor, input: Tensor, *given: Any, **named: Any) -> Work:
+        return self.all_gather_single_coalesced([output], [input], *given, **named)
 
-    def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
-        return self._call("all_gather_single", opts, outputs, requests.all_gather_single, outputs, inputs)
+    def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, *given: Any, **named: Any) -> Work:
+        options = read_options(given, named)
+        return self._call("all_gather_single", options, outputs, requests.all_gather_single, outputs, inputs)
 
-    def reduce_scatter(self, output_tensors: Tensors | Tensor, input_tensors: Any, opts: Any = None) -> Work:
-        output, inputs = _only(output_tensors), _only_list(input_tensors)
-        return self._call("reduce_scatter", opts, [output], requests.reduce_scatter, output, inputs, opts)
+    def reduce_scatter(self, output_tensors: Tensors | Tensor, input_tensors: Any, *given: Any, **named: Any) -> Work:
+        output, inputs, options = only(output_tensors), only_list(input_tensors), read_options(given, named)
+        return self._call("reduce_scatter", options, [output], requests.reduce_scatter, output, inputs, options)
 
-    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
-        return self.reduce_scatter_single_coalesced([output], [input], opts)
+    def reduce_scatter_single(self, output: Tensor, input: Tensor, *given: Any, **named: Any) -> Work:
+        return self.reduce_scatter_single_coalesced([output], [input], *given, **named)
 
-    def reduce_scatter_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
-        return self._call("reduce_scatter_single", opts, outputs, requests.reduce_scatter_single, outputs, inputs, opts)
+    def reduce_scatter_single_coalesced(self, outputs: Tensors, inputs: Tensors, *given: Any, **named: Any) -> Work:
+        options, prepare = read_options(given, named), requests.reduce_scatter_single
+        return self._call("reduce_scatter_single", options, outputs, prepare, outputs, inputs, options)
 
     def all_to_all_single(
         self,
@@ -91,33 +92,37 @@ class ProcessGroup(dist.ProcessGroup):
         input: Tensor,
         output_split_sizes: Sequence[int],
         input_split_sizes: Sequence[int],
-        opts: Any = None,
+        *given: Any,
+        **named: Any,
     ) -> Work:
-        arguments = (output, input, output_split_sizes, input_split_sizes)
-        return self._call("all_to_all_single", opts, [output], requests.all_to_all_single, *arguments)
+        arguments, options = (output, input, output_split_sizes, input_split_sizes), read_options(given, named)
+        return self._call("all_to_all_single", options, [output], requests.all_to_all_single, *arguments)
 
-    def alltoall(self, output_tensors: Tensors, input_tensors: Tensors, opts: Any = None) -> Work:
-        return self._call("all_to_all", opts, output_tensors, requests.all_to_all, output_tensors, input_tensors)
+    def alltoall(self, output_tensors: Tensors, input_tensors: Tensors, *given: Any, **named: Any) -> Work:
+        options = read_options(given, named)
+        return self._call("all_to_all", options, output_tensors, requests.all_to_all, output_tensors, input_tensors)
 
-    def gather(self, output_tensors: Any, input_tensors: Tensors | Tensor, opts: Any = None) -> Work:
-        outputs = _only_list(output_tensors) if _root(opts) == self.rank() else []
-        return self._call("gather", opts, outputs, requests.gather, outputs, _only(input_tensors), _root(opts))
+    def gather(self, output_tensors: Any, input_tensors: Tensors | Tensor, *given: Any, **named: Any) -> Work:
+        tensor, options = only(input_tensors), read_options(given, named)
+        outputs = only_list(output_tensors) if options.rootRank == self._member else []
+        return self._call("gather", options, outputs, requests.gather, outputs, tensor, options.rootRank)
 
-    def scatter(self, output_tensors: Tensors | Tensor, input_tensors: Any, opts: Any = None) -> Work:
-        output, inputs = _only(output_tensors), _only_list(input_tensors) if _root(opts) == self.rank() else []
-        return self._call("scatter", opts, [output], requests.scatter, output, inputs, _root(opts))
+    def scatter(self, output_tensors: Tensors | Tensor, input_tensors: Any, *given: Any, **named: Any) -> Work:
+        output, options = only(output_tensors), read_options(given, named)
+        inputs = only_list(input_tensors) if options.rootRank == self._member else []
+        return self._call("scatter", options, [output], requests.scatter, output, inputs, options.rootRank)
 
-    def barrier(self, opts: Any = None) -> Work:
-        return self._call("barrier", opts, [], requests.barrier)
+    def barrier(self, *given: Any, **named: Any) -> Work:
+        return self._call("barrier", read_options(given, named), [], requests.barrier)
 
     def send(self, tensors: Tensors, dstRank: int, tag: int = 0) -> Work:
-        return self._caller.send(_only(tensors), dstRank, tag)
+        return self._caller.send(only(tensors), dstRank, tag)
 
     def recv(self, tensors: Tensors, srcRank: int, tag: int = 0) -> Work:
-        return self._caller.receive(_only(tensors), srcRank, tag)
+        return self._caller.receive(only(tensors), srcRank, tag)
 
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
-        return self._caller.receive(_only(tensors), None, tag)
+        return self._caller.receive(only(tensors), None, tag)
 
     # The names that earlier releases of torch use.
     _allgather_base = all_gather_single
@@ -173,25 +178,6 @@ class ProcessGroup(dist.ProcessGroup):
 
     def setGroupDesc(self, description: str) -> None:
         self._description = description
-
-
-def _only(tensors: Tensors | Tensor) -> Tensor:
-    """A group's methods take a tensor, or a list with a tensor for each of the process's GPUs."""
-    if isinstance(tensors, Tensor):
-        return tensors
-    if len(tensors) != 1:
-        raise ValueError(f"A rank takes part with one tensor, not {len(tensors)}. For several, use a coalesced call.")
-    return tensors[0]
-
-
-def _only_list(lists: Any) -> Tensors:
-    tensors: Tensors = lists[0] if len(lists) == 1 and not isinstance(lists[0], Tensor) else lists
-    return tensors
-
-
-def _root(opts: Any) -> int:
-    """A group's methods also take the bare rank."""
-    return int(getattr(opts, "rootRank", opts or 0))
 
 
 def _seconds(timeout: timedelta) -> float:

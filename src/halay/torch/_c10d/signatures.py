@@ -33,9 +33,7 @@ _SHOWN_FORMS = 8
 
 
 def read_op(options: Any) -> Op:
-    """From a call's options. The methods of a group also take a bare op."""
-    op = getattr(options, "reduceOp", options)
-    if op is None:
+    if (op := options.reduceOp) is None:
         return "SUM", 1.0
     if plain := _PLAIN_OPS.get(int(getattr(op, "op", op))):
         return plain
