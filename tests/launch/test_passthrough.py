@@ -27,6 +27,7 @@ from tests.launch.jobs import (
 )
 
 AWKWARD = [b"64(x2)", b'{"a": [1, "b c"]}', b"two\nlines", b"\xff\xfe caf\xc3\xa9", b"$HOME `x` *'", b""]
+OF_TORCHRUN = rb"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|ROLE_NAME|MASTER_.*|TORCHELASTIC_.*|(GLOO|TP)_SOCKET_IFNAME"
 
 
 @pytest.mark.parametrize("locale", [{}, {b"LC_CTYPE": b"C"}, {b"LC_CTYPE": b"C.UTF-8"}, {b"LC_ALL": b"C"}])
@@ -36,10 +37,7 @@ def test_ranks_get_the_same_environment_and_nothing_unexplained(tmp_path, locale
     given |= {name: value for name, value in os.environb.items() if name == b"PYTHONPATH"}
     assert run("-np", "1", "cp", "/proc/self/environ", tmp_path / "seen", env=given).returncode == 0
     seen = dict(entry.split(b"=", 1) for entry in (tmp_path / "seen").read_bytes().split(b"\0")[:-1])
-    of_torchrun = (
-        rb"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|ROLE_NAME|MASTER_.*|TORCHELASTIC_.*|(GLOO|TP)_SOCKET_IFNAME"
-    )
-    ours = re.compile(rb"HOROVOD_.*|HALAY_.*|.*_THREADS|PYTHONUNBUFFERED|" + of_torchrun)
+    ours = re.compile(rb"HOROVOD_.*|HALAY_.*|.*_THREADS|PYTHONUNBUFFERED|" + OF_TORCHRUN)
     assert {name: value for name, value in seen.items() if not ours.fullmatch(name)} == given
 
 

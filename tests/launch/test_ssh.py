@@ -1,6 +1,7 @@
 """Starting on three real SSH hosts: what the ranks get, and what is said of a host that cannot take part."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -14,7 +15,7 @@ import pytest
 import halay
 from tests.launch.jobs import HALAY_RUN, clean_environment, output_of, python, read_until, run, started
 from tests.launch.remote import THREE, everywhere, matching, replaced, rewritten, run_on, running_on
-from tests.launch.test_passthrough import AWKWARD
+from tests.launch.test_passthrough import AWKWARD, OF_TORCHRUN
 from tests.requirements import require_programs
 from tests.rig.layout import FOLDER, HOME
 
@@ -46,8 +47,8 @@ def test_the_environment_and_arguments_arrive_byte_for_byte(cluster, tmp_path):
     result = run_on(cluster, "-H", "node1.test", *python(code), *AWKWARD, env=given | of_this_host, cwd=tmp_path)
     assert output_of(0, result.stdout) == [" ".join(map(repr, AWKWARD)).encode()]
     seen = dict(entry.split(b"=", 1) for entry in (tmp_path / "seen").read_bytes().split(b"\0")[:-1])
-    ours = (b"HOROVOD_", b"HALAY_", b"PYTHONUNBUFFERED", b"SSH_C")
-    theirs = {name: value for name, value in seen.items() if not name.startswith(ours) and b"_THREADS" not in name}
+    ours = re.compile(rb"HOROVOD_.*|HALAY_.*|.*_THREADS|PYTHONUNBUFFERED|SSH_C.*|" + OF_TORCHRUN)
+    theirs = {name: value for name, value in seen.items() if not ours.fullmatch(name)}
     assert theirs == given | {b"HOSTNAME": b"node1.test"}
 
 
