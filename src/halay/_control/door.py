@@ -70,10 +70,14 @@ class Door(contextlib.AbstractContextManager["Door"]):
         except queue.Empty:
             return None
 
-    def __exit__(self, *exception: object) -> None:
+    def stop(self) -> None:
+        """Admit nobody else. Those that are in can still be taken."""
         if self._thread is not None:
             os.eventfd_write(self._stop, 1)
             self._thread.join()
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
         while not self._admitted.empty():
             self._admitted.get()[1].close()
         for connection in (self.listener, *self._unproven):

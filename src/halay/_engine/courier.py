@@ -62,7 +62,7 @@ class Courier:
         self._process = os.getpid()
         # A signal handler may call shutdown() while its thread holds this.
         self._lock = threading.RLock()
-        self._holder: int | None = None
+        self._holds_lock: Callable[[], bool] = self._lock._is_owned  # type: ignore[attr-defined]
         self._sleepers = Wheel()
         self._spinners: set[int] = set()
         self._was_driven = False
@@ -121,7 +121,7 @@ class Courier:
         """As `abort`, but the peers' calls to this member fail too."""
         if os.getpid() != self._process:
             return
-        is_inside = threading.get_ident() in (self._holder, self._thread and self._thread.ident)
+        is_inside = self._holds_lock() or self._thread is threading.current_thread()
         with self._lock:
             self._end(cause, self._me)
             if self._closed_for is None:
@@ -133,43 +133,38 @@ class Courier:
         if self._thread is not None and not is_inside:
             self._thread.join(_CLOSE_SECONDS)
             self._call_back()
-            if self._callback_thread not in (None, threading.current_thread()) and self._callback_thread:
+            if self._callback_thread and self._callback_thread is not threading.current_thread():
                 self._callback_thread.join(_CLOSE_SECONDS)
 
     def _post(self, delivery: Delivery, start: Callable[[Delivery], None]) -> Delivery:
         if isinstance(self._transport, rehearsal.Rehearsal):
             rehearsal.refuse(str(delivery))
-        thread = self._check_caller()
+        self._check_caller()
         try:
             with self._lock:
-                try:
-                    self._holder = thread
-                    self._room.pending[delivery] = None
-                    if self._fault is not None:
-                        self._end(*self._fault)
-                    else:
-                        if self._thread is None:
-                            self._start_thread()
-                        start(delivery)
-                        if self._is_asleep:
-                            self._wake_thread()
-                finally:
-                    self._holder = None
+                self._room.pending[delivery] = None
+                if self._thread is None and self._fault is None:
+                    self._start_thread()
+                if self._fault is not None:
+                    self._end(*self._fault)
+                else:
+                    start(delivery)
+                    if self._is_asleep:
+                        self._wake_thread()
             self._announce()
         except BaseException as error:
             self._give_up(error)
             raise
         return delivery
 
-    def _check_caller(self) -> int:
+    def _check_caller(self) -> None:
         if os.getpid() != self._process:
             raise RuntimeError("This process was forked from a rank. Only the rank itself can send and receive.")
-        if (thread := threading.get_ident()) == self._holder:
+        if self._holds_lock():
             raise RuntimeError(
                 "send or recv was called from a signal handler or finalizer, while this thread was inside "
                 "another. Set a flag there, and make the call from the training loop."
             )
-        return thread
 
     def _attend(self, delivery: Delivery, seconds: float) -> None:
         room, thread, deadline = self._room, threading.get_ident(), time.monotonic() + seconds
@@ -180,13 +175,9 @@ class Courier:
                 self._spinners.add(thread)
                 while True:
                     with self._lock:
-                        try:
-                            self._holder = thread
-                            if self._fault is None:
-                                room.pump()
-                            pipes, seen = room.pipes, room.changes[0]
-                        finally:
-                            self._holder = None
+                        if self._fault is None:
+                            room.pump()
+                        pipes, seen = room.pipes, room.changes[0]
                     self._announce()
                     if delivery.is_done:
                         self._was_driven = True
@@ -289,24 +280,21 @@ class Courier:
         with contextlib.suppress(BlockingIOError):
             os.eventfd_read(self._kick)
         with self._lock:
-            try:
-                self._holder, self._is_asleep = threading.get_ident(), False
-                if self._fault is not None:
-                    return
-                for news in self._switch.news():
-                    if isinstance(news, Refusal):
-                        room.note_refusal(*news)
-                    else:
-                        room.attach(news)
-                for link in [link for link in room.links if link.pipe.ending()]:
-                    room.detach(link)
-                if room.pending and (room.gone or is_tick):
-                    room.pump(False)
-                    self._look_for_losses(is_tick)
-                if self._fault is None and not self._spinners:
-                    room.pump()
-            finally:
-                self._holder = None
+            self._is_asleep = False
+            if self._fault is not None:
+                return
+            for news in self._switch.news():
+                if isinstance(news, Refusal):
+                    room.note_refusal(*news)
+                else:
+                    room.attach(news)
+            for link in [link for link in room.links if link.pipe.ending()]:
+                room.detach(link)
+            if room.pending and (room.gone or is_tick):
+                room.pump(False)
+                self._look_for_losses(is_tick)
+            if self._fault is None and not self._spinners:
+                room.pump()
 
     def _look_for_losses(self, is_tick: bool) -> None:
         room, fault = self._room, self._transport.fault()

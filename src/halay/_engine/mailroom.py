@@ -4,6 +4,7 @@ The receiver answers each message when it has taken it, which ends the send. A m
 in its link, unless something could then wait for ever. In that case it is *held*: copied, and answered.
 """
 
+import time
 from array import array
 from collections import deque
 from collections.abc import Callable
@@ -20,6 +21,9 @@ from halay._transport.link import HEAD, Link, say_goodbye, unpack_dtype
 
 # So few answers always fit into their link. Thus a receiver may exit as soon as its receive is done.
 _MOST_UNANSWERED = 128
+# A send that is blocked for this long may be part of a longer chain of waits. Its member then takes whatever comes,
+# until it holds this much. A message costs some memory besides its body.
+_LONG_SECONDS, _SPARE_BYTES, _BYTES_BESIDES = 0.05, 64 * 2**20, 512
 
 
 class _Outbox:
@@ -45,7 +49,7 @@ class _Inbox:
 
 class _Held(NamedTuple):
     member: int
-    count: int
+    elements: int
     dtype: bytes
     data: np.ndarray
 
@@ -57,6 +61,7 @@ class Mailroom:
         self._inboxes: tuple[_Inbox, ...] = ()
         self._posted: dict[int, list[Delivery]] = {}  # Receives without a message, by tag.
         self._held: dict[int, list[_Held]] = {}  # By tag.
+        self._held_bytes = 0
         self.links: list[Link] = []
         self.pipes: tuple[_native.Pipe, ...] = ()
         # Oldest first.
@@ -82,6 +87,7 @@ class Mailroom:
         for index, held in enumerate(self._held.get(receive.tag, ())):
             if receive.member in (None, held.member):
                 _remove(self._held, receive.tag, index)
+                self._held_bytes -= len(held.data) + _BYTES_BESIDES
                 self._hand_over(held, receive)
                 return
         self._posted.setdefault(receive.tag, []).append(receive)
@@ -125,7 +131,9 @@ class Mailroom:
                 self._pull(box, False, to_the_end=True)
             self._inboxes = tuple(inbox for inbox in self._inboxes if inbox is not box)
         cause = Cause(box.goodbye or link.pipe.ending())
-        if cause is not Cause.DIED or link.member not in self.gone:  # One of its two links may end without a word.
+        if cause is Cause.DIED and not (link.is_local or link.is_outgoing):
+            self.watch(link.member)  # A sender cannot say goodbye in the middle of a body.
+        elif cause is not Cause.DIED or link.member not in self.gone:
             self.gone[link.member] = cause
         self._set_links([each for each in self.links if each is not link])
         link.close()
@@ -243,6 +251,7 @@ class Mailroom:
             else:
                 self._answer(inbox, count, dtype)
                 self._held.setdefault(tag, []).append(_Held(member, count, dtype, taker))
+                self._held_bytes += size + _BYTES_BESIDES
 
     def _answer(self, inbox: _Inbox, count: int, dtype: bytes) -> None:
         pipe = inbox.link.pipe
@@ -269,16 +278,20 @@ class Mailroom:
             # If the answer came before this message, that thread is about to go on, most likely to receive it.
             if (outbox := self._outboxes.get(send.member or 0)) and outbox.link:
                 self._hear(outbox, outbox.link.pipe)
+            if send.is_done:
+                continue
             # In a cycle of blocked sends, the last to begin frees its predecessor by taking what that had sent by then.
             # To take what is sent in return for those answers would let a quick sender fill the memory.
-            if not send.is_done and answers_seen <= limits.setdefault(member, inbox.answers):
+            if answers_seen <= limits.setdefault(member, inbox.answers):
+                return True
+            if self._held_bytes < _SPARE_BYTES and time.monotonic() - send.began > _LONG_SECONDS:
                 return True
         return False
 
     def _hand_over(self, held: _Held, receive: Delivery) -> None:
         receive.member = held.member
-        if (held.count, held.dtype, len(held.data)) != (receive.count, receive.dtype, receive.size):
-            self.finish(receive, self._mismatch(receive, held.count, held.dtype))
+        if (held.elements, held.dtype, len(held.data)) != (receive.count, receive.dtype, receive.size):
+            self.finish(receive, self._mismatch(receive, held.elements, held.dtype))
         elif not receive.is_done:
             _native.copy_into(receive.memory, _native.address_of(held.data), receive.size)
             self.finish(receive)

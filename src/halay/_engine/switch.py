@@ -43,7 +43,7 @@ class Abroad(NamedTuple):
 
 
 class Switch:
-    """It listens from the start, but has no thread before `open`. Its user holds a lock around every later call."""
+    """It listens from the start, but has no thread before `open`. It takes one call at a time."""
 
     def __init__(self, me: int, size: int, is_crowded: bool, abroad: Abroad | None) -> None:
         self._me, self._is_crowded, self._abroad = me, is_crowded, abroad
@@ -150,6 +150,8 @@ class Switch:
                     say_goodbye(connection, True, cause)
             for thread in self._dialers:
                 thread.join()
+            if self._door:
+                self._door.stop()
             while self._door and (caller := self._door.take(0)):
                 with caller[1] as connection:
                     say_goodbye(connection, False, cause)
