@@ -67,6 +67,17 @@ def outlive(name):
     say("ended well")
 
 
+def outlive_the_store():
+    dist.init_process_group("halay")
+    if dist.get_rank() == 0:
+        os._exit(0)
+    try:
+        time.sleep(0.3)
+        dist.new_group()
+    except RuntimeError as error:
+        say(error)
+
+
 def leave_calls_in_flight():
     dist.init_process_group("halay")
     if dist.get_rank() == 0:

@@ -1,6 +1,8 @@
 """Calls that don't fit, bad arguments, time-outs and ranks that leave."""
 
+import gc
 import re
+import weakref
 from datetime import timedelta
 
 import pytest
@@ -138,6 +140,8 @@ def test_a_wait_that_times_out_leaves_the_call_under_way(tmp_path):
                 work.wait(timedelta(seconds=0.05))
             with pytest.raises(HorovodInternalError, match="barrier #2 has not finished"):
                 dist.barrier(timeout=timedelta(seconds=0.05))
+            with pytest.raises(HorovodInternalError, match="0.01 s"):
+                work.wait(0.01)
             assert not work.is_completed()
         job.barrier()
         if rank == 0:
@@ -162,3 +166,29 @@ def test_a_peer_that_destroys_the_group(tmp_path):
         if rank == 0:
             with pytest.raises(HorovodInternalError, match=r"all_reduce #1: rank 1 .* destroyed the process group"):
                 assert_usable()
+
+
+@pytest.mark.transports("memory", "gloo")
+@pytest.mark.ranks(2)
+def test_a_new_group_does_not_wait_for_a_peer_that_has_destroyed_them_all(tmp_path):
+    with default_group(tmp_path) as (rank, _):
+        if rank == 0:
+            with pytest.raises(HorovodInternalError, match=r"new_group\(\): rank 1 .* destroyed the process group"):
+                dist.new_group(timeout=timedelta(seconds=20))
+
+
+@pytest.mark.ranks(2)
+def test_a_failed_future_keeps_no_tensor_alive(tmp_path):
+    watched = []
+    with default_group(tmp_path) as (rank, _):
+        for has_ended in (False, True):
+            work = dist.all_reduce(tensor := ones(1 + rank), async_op=True)
+            watched.append(weakref.ref(tensor))
+            if has_ended:
+                with pytest.raises(MismatchError):
+                    work.wait()
+            with pytest.raises(RuntimeError, match="MismatchError: all_reduce"):
+                work.get_future().wait()
+    del work, tensor
+    gc.collect()
+    assert [tensor() for tensor in watched] == [None, None]

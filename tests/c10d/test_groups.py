@@ -89,3 +89,32 @@ def test_a_forked_child_cannot_use_the_group_and_does_it_no_harm(tmp_path):
             os._exit(0)
         assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 1
         assert total(1) == 2
+
+
+@pytest.mark.ranks(3, environments={"loopback": {"GLOO_SOCKET_IFNAME": "lo"}})
+def test_a_script_that_names_other_back_ends_is_left_alone(tmp_path):
+    """torch picks the default among "device:name" pairs by looking at the first plug-in."""
+    hidden = {name: dist.Backend._plugins.pop(name) for name in list(dist.Backend._plugins) if name != "HALAY"}
+    try:
+        with default_group(tmp_path, "cpu:gloo"):
+            assert dist.group.WORLD.name() == "gloo"
+    finally:
+        dist.Backend._plugins.update(hidden)
+
+
+@pytest.mark.ranks(2)
+def test_a_destroyed_group_lets_go_of_its_file(tmp_path):
+    """A store that closed any later would remove the file of a new group with the same path."""
+    dist.init_process_group("halay", f"file://{tmp_path}/store", rank=hvd.rank(), world_size=2)
+    dist.destroy_process_group()
+    hvd.barrier()
+    assert not (tmp_path / "store").exists()
+
+
+@pytest.mark.ranks(2)
+def test_an_idle_group_has_no_thread(tmp_path):
+    """Megatron makes dozens."""
+    with default_group(tmp_path):
+        before = set(threading.enumerate())
+        assert total(1, dist.new_group()) == 2
+        assert set(threading.enumerate()) <= before

@@ -98,3 +98,9 @@ def test_a_lost_peer_under_torchrun(cluster, name, how):
 def test_a_script_may_end_with_calls_in_flight():
     result = jobs.run("-np", "2", *SCRIPT, "leave_calls_in_flight", env=environment())
     assert result.returncode == 0, result.stderr
+
+
+@slow
+def test_a_new_group_names_a_dead_rank_that_held_the_store():
+    result = jobs.run("-np", "2", *SCRIPT, "outlive_the_store", env=environment())
+    assert re.search(rb"rank 1: new_group\(\): rank 0 \(.*\) died", result.stdout), result.stdout

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch.distributed import ReduceOp
 from torch.distributed import _functional_collectives as functional
 
+import halay.numpy as job
 from tests.c10d.groups import assert_equal, default_group, values
 
 LARGE = 300_001  # It takes several steps, and its parts straddle them.
@@ -130,11 +131,14 @@ def test_the_path_of_a_gpu(tmp_path):
             check_moves(rank, size, 5, is_async)
             check_reductions(rank, size, ReduceOp.SUM, 5, torch.float32, sum, is_async)
         check_uneven_sizes(rank, size)
+        dist.all_reduce_coalesced(twice := [torch.ones(2)] * 2)
+        assert twice[0].tolist() == [3, 3]
         assert_equal(dist.all_reduce(torch.ones(2), async_op=True).get_future().wait(), [torch.full((2,), 3.0)])
         with pytest.raises(ValueError, match="Use a tensor in host memory"):
             dist.all_reduce(torch.ones(1, dtype=torch.int32), ReduceOp.BOR)
 
 
+@pytest.mark.transports("memory", "gloo")
 @pytest.mark.ranks(3)
 def test_an_output_may_share_memory_with_the_input(tmp_path):
     with default_group(tmp_path) as (rank, size):
@@ -143,6 +147,12 @@ def test_an_output_may_share_memory_with_the_input(tmp_path):
         dist.reduce_scatter_single(whole.chunk(size)[rank], whole)
         dist.all_gather_single(whole, whole.chunk(size)[rank])
         assert_equal(whole, sum(everyone))
+        whole = everyone[rank].clone()
+        dist.reduce_scatter_single(whole[:LARGE], whole)
+        assert_equal(whole[:LARGE], sum(everyone).chunk(size)[rank])
+        whole = everyone[rank].clone()
+        dist.all_to_all_single(whole, whole)
+        assert_equal(whole, torch.cat([tensor.chunk(size)[rank] for tensor in everyone]))
 
         def splits(member):
             return [LARGE + (LARGE // 2) * ((member + other) % size - 1) for other in range(size)]
@@ -172,6 +182,16 @@ def test_coalesced_forms(tmp_path):
                 manager.wait()
             assert_equal(gathered, list(map(torch.cat, zip(pair(0), pair(1), strict=True))))
             assert_equal(scattered, [tensor.chunk(size)[rank] for tensor in total])
+
+
+@pytest.mark.transports("memory", "gloo")
+@pytest.mark.ranks(3)
+def test_a_tensor_that_is_listed_twice_is_reduced_once(tmp_path):
+    """As the gradient of tied weights may be."""
+    with default_group(tmp_path) as (rank, size):
+        tensor, other = values(rank, LARGE), values(rank)
+        dist.all_reduce_coalesced([tensor, other, tensor.view(1, -1)])
+        assert_equal([tensor, other], [sum(values(r, count) for r in range(size)) for count in (LARGE, 6)])
 
 
 @pytest.mark.ranks(2)
@@ -247,6 +267,22 @@ def test_a_futures_callback_may_wait_for_another_call(tmp_path):
             work = dist.all_reduce(tensor := torch.ones(2), async_op=True)
             assert_equal(work.get_future().then(again).wait(), [torch.full((2,), 4.0)])
             assert work.is_completed() and work.is_success() and work.result()[0] is tensor
+
+
+@pytest.mark.ranks(2)
+def test_a_futures_callback_may_wait_for_calls_that_the_script_has_started(tmp_path):
+    with default_group(tmp_path) as (rank, _):
+        first, second, message = torch.ones(3, 1)
+        if rank == 0:
+            works = [dist.all_reduce(tensor, async_op=True) for tensor in (first, second)] + [dist.irecv(message, 1)]
+            future = works[0].get_future().then(lambda _: all(work.wait() for work in works))
+        job.barrier()
+        if rank == 0:
+            assert future.wait() and (second, message) == (2, 2)
+        else:
+            dist.all_reduce(first)
+            dist.all_reduce(second)
+            dist.send(second, 0)
 
 
 @pytest.mark.ranks(2)

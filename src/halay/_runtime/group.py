@@ -10,6 +10,7 @@ import dataclasses
 import functools
 import json
 import os
+import time
 from typing import Any, NamedTuple
 
 from halay._config import Launcher, Patience, Settings, read_settings
@@ -35,6 +36,7 @@ _WORDING = Wording(
     time_limit="The limit is the group's `timeout`, or --stall-check-shutdown-time-seconds if that is less.",
 )
 _LOSSES = (Cause.DIED, Cause.EXITED, Cause.FROZEN, Cause.UNREACHABLE)
+_NEWS_SECONDS = 0.2  # A store may learn of a rank's end sooner than the groups do.
 
 
 class Invitation(NamedTuple):
@@ -51,13 +53,22 @@ class Group:
         self._launched = launched = read_settings(has_communicator=True)
         self._call = call = "init_process_group()" if name is None else "new_group()"
         self._is_supervised = False
+        # What shows that a member will make no further group. torch ends every group with the default one.
+        self._departures = (*_LOSSES, Cause.SHUT_DOWN) if name is None else _LOSSES
         settings = _for_group(launched, ranks[member], seconds)
         shared_memory.select_kernels(settings.kernels)
         appear(launched)
         with presence.meet(call, ranks), contextlib.ExitStack() as lasting, contextlib.ExitStack() as passing:
             watch = StartWatch(settings, call, "Allow more time with its `timeout`.")
             check = functools.partial(_raise_for_a_lost_rank, call, ranks)
-            arrival = arrive_through(store, settings, ranks, watch, check, lasting, passing)
+            try:
+                arrival = arrive_through(store, settings, ranks, watch, check, passing)
+            except HorovodInternalError:
+                raise
+            except RuntimeError:  # The store's, whose server may have ended with a rank.
+                time.sleep(_NEWS_SECONDS)
+                check()
+                raise
             if name is None:
                 appear(launched, arrival)
             presence.seat_if_unseated(ranks[member])
@@ -138,7 +149,7 @@ def _raise_for_a_lost_rank(call: str, ranks: tuple[int, ...]) -> None:
     """A store cannot tell that a rank will never come. An earlier group can."""
     for group in list(_open):
         members = group.engine.members
-        if (fault := group.fault()) and fault[0] in _LOSSES and members.ranks[fault[1]] in ranks:
+        if (fault := group.fault()) and fault[0] in group._departures and members.ranks[fault[1]] in ranks:
             group._report_loss(members.ranks[fault[1]])
             raise HorovodInternalError(describe_fault(call, Cause(fault[0]), fault[1], members, group.engine.me))
 

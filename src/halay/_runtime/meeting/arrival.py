@@ -81,10 +81,12 @@ def arrive_through(
     ranks: Sequence[int],
     watch: StartWatch,
     check: Callable[[], object],
-    lasting: contextlib.ExitStack,
     passing: contextlib.ExitStack,
 ) -> Arrival:
-    """Meet `ranks` through a torch store, whatever started them. No port is opened unless they span hosts."""
+    """Meet `ranks` through a torch store, whatever started them. No port is opened unless they span hosts.
+
+    They connect only once, so the rendezvous ends with `passing` too.
+    """
     rank = settings.placement.rank
     if len(ranks) == 1:
         alone = Placement(hostname=settings.placement.hostname)
@@ -93,7 +95,7 @@ def arrive_through(
     if seat.host_count > 1:
         door = passing.enter_context(Door())
         seat = store.take_seat(meeting_place, rank, ranks, _make_card(settings, door), watch, check)
-    settings = _host_rendezvous(settings, seat.placement, seat.meeting, seat.host, lasting)
+    settings = _host_rendezvous(settings, seat.placement, seat.meeting, seat.host, passing)
     return Arrival(settings, seat.placement, range(len(ranks)), None, seat if door else None, door)
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from halay._engine.engine import Engine
 from halay._plan import balance
-from halay._request import ANY_ROWS, Kind, Request, pack_counts
+from halay._request import ANY_ROWS, Address, Addresses, Kind, Request, pack_counts
 from halay.torch._c10d.buffers import Buffers, check_alike
 from halay.torch._c10d.signatures import Form, make, read_op
 from halay.torch._tensors import adapter
@@ -47,7 +47,9 @@ def all_reduce(at: Setting, tensors: Sequence[Tensor], options: Any, dst: int | 
     addresses = [at.buffers.write(tensor) if gets_result else at.buffers.read(tensor) for tensor in tensors]
     root = None if dst is None else at.root("dst", dst)
     signature = make(Kind.ALLREDUCE, at.function, _forms(tensors), at.buffers.device, read_op(options), root)
-    return Request(signature, None, addresses, addresses if gets_result else [None] * len(tensors))
+    if not gets_result:
+        return Request(signature, None, addresses, [None] * len(tensors))
+    return Request(signature, None, addresses, _without_repeats(tensors, addresses) if len(tensors) > 1 else addresses)
 
 
 def broadcast(at: Setting, tensor: Tensor, src: int) -> Request:
@@ -180,6 +182,16 @@ def _split(at: Setting, tensor: Tensor, argument: str, rows: Sequence[int]) -> t
         raise ValueError(f"{argument}_split_sizes are {counts}. They must add up to the {length} rows of {argument}.")
     row = math.prod(tensor.shape[1:])
     return tuple([count * row for count in counts])
+
+
+def _without_repeats(tensors: Sequence[Tensor], addresses: Sequence[Address]) -> Addresses:
+    """Only the last mention of a tensor gets the result, which a later one would otherwise reduce again."""
+    keys = [
+        (address if type(address) is int else (id(tensor),), tensor.nbytes)
+        for tensor, address in zip(tensors, addresses, strict=True)
+    ]
+    last = {key: index for index, key in enumerate(keys)}
+    return [address if last[keys[index]] == index else None for index, address in enumerate(addresses)]
 
 
 def _forms(tensors: Sequence[Tensor]) -> tuple[Form, ...]:

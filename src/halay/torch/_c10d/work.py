@@ -59,12 +59,14 @@ class Work(dist.Work):
                     self._ready = record(self._device, interface_of(self._device).current_stream(self._device)), finish
             except Exception as error:
                 self._error = error
-            outcome, self._name, self._drive = self._outcome, None, None
+            outcome, self._outcome, self._name, self._drive = self._outcome, None, None, None
             self._has_ended.set()
         if outcome is not None:
             self._resolve(outcome)
 
-    def wait(self, timeout: timedelta | None = None) -> bool:
+    def wait(self, timeout: timedelta | float | None = None) -> bool:
+        if isinstance(timeout, float | int):
+            timeout = timedelta(seconds=timeout)
         name, drive, limit = self._name, self._drive, timeout or self._limit
         if limit and limit > timedelta(0):
             if not self._has_ended.wait(min(limit.total_seconds(), threading.TIMEOUT_MAX)):
@@ -106,10 +108,10 @@ class Work(dist.Work):
                 return self._future
             devices: list[Any] = [] if self._device is None or self._device.type == "cpu" else [self._device]
             outcome: torch.futures.Future[Any] = torch.futures.Future(devices=devices)
-            self._outcome = outcome
             # C++ takes the exception of a future that Python has set for its value, which crashes DDP's reducer.
             self._future = future = outcome.then(_value_of)
-            has_ended = self._has_ended.is_set()
+            if not (has_ended := self._has_ended.is_set()):
+                self._outcome = outcome
         if has_ended:
             self._resolve(outcome)
         return future
@@ -121,7 +123,8 @@ class Work(dist.Work):
                 self.synchronize()
                 outcome.set_result(self._results)
             else:
-                outcome.set_exception(self._error)
+                # Not the error itself. Its frames lead back to the future, and no collector sees a cycle through C++.
+                outcome.set_result((type(self._error), str(self._error)))
         finally:
             callbacks.are_running = were_running
 
@@ -151,4 +154,6 @@ def finished(results: Sequence[Tensor]) -> Work:
 
 
 def _value_of(future: "torch.futures.Future[Any]") -> Any:
-    return future.wait()
+    if isinstance(value := future.wait(), tuple):
+        raise value[0](value[1])
+    return value
