@@ -8,6 +8,7 @@ import time
 from array import array
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +20,7 @@ from halay._plan.members import Members
 from halay._transport.interface import Cause
 from halay._transport.link import HEAD, Link, say_goodbye, unpack_dtype
 
-# So few answers always fit into their link. Thus a receiver may exit as soon as its receive is done.
+# The answers to so many fit into a ring, so a receiver need not wait for the sender to read them.
 _MOST_UNANSWERED = 128
 # A send that is blocked for this long may be part of a longer chain of waits. Its member then takes whatever comes,
 # until it holds this much. A message costs some memory besides its body.
@@ -43,6 +44,8 @@ class _Inbox:
         self.head: tuple[int, int, bytes, int, int] | None = None
         self.taker: Delivery | np.ndarray | None = None
         self.read = 0
+        # An answer that the link had no room for, how much of it is written, and what is to follow it.
+        self.owed: tuple[bytes, int, Callable[[], None]] | None = None
         self.answers = 0
         self.goodbye = 0
 
@@ -175,8 +178,10 @@ class Mailroom:
         self.finish(delivery, error)
 
     def close(self, cause: Cause) -> None:
+        owing = [inbox.link for inbox in self._inboxes if inbox.owed]
         for link in self.links:
-            if link.is_local or not (link.is_outgoing and self._outboxes[link.member].written):
+            is_in_a_frame = self._outboxes[link.member].written if link.is_outgoing else link in owing
+            if link.is_local or not is_in_a_frame:
                 say_goodbye(link.connection, link.is_local, cause)
             link.close()
         self._outboxes, self._inboxes, self._held = {}, (), {}
@@ -217,7 +222,9 @@ class Mailroom:
 
     def _pull(self, inbox: _Inbox, lingers: bool, to_the_end: bool = False) -> None:
         pipe, member = inbox.link.pipe, inbox.link.member
-        while True:
+        if inbox.owed:
+            self._write_answer(inbox, *inbox.owed)
+        while not inbox.owed:
             if inbox.head is None:
                 if not (head := pipe.read_head()):
                     return
@@ -243,21 +250,34 @@ class Mailroom:
                 return
             inbox.head, inbox.taker, inbox.read = None, None, 0
             if isinstance(taker, Delivery):
-                self._answer(inbox, taker.count, taker.dtype)
-                self.finish(taker, None if fits else self._mismatch(taker, count, dtype))
-            elif receive := self._claim(member, tag):  # It was posted meanwhile.
-                self._answer(inbox, receive.count, receive.dtype)
-                self._hand_over(_Held(member, count, dtype, taker), receive)
+                error = None if fits else self._mismatch(taker, count, dtype)
+                self._answer(inbox, taker.count, taker.dtype, partial(self.finish, taker, error))
             else:
-                self._answer(inbox, count, dtype)
-                self._held.setdefault(tag, []).append(_Held(member, count, dtype, taker))
-                self._held_bytes += size + _BYTES_BESIDES
+                held = _Held(member, count, dtype, taker)
+                if receive := self._claim(member, tag):  # It was posted meanwhile.
+                    self._answer(inbox, receive.count, receive.dtype, partial(self._hand_over, held, receive))
+                else:
+                    self._answer(inbox, count, dtype, partial(self._hold, held, tag))
 
-    def _answer(self, inbox: _Inbox, count: int, dtype: bytes) -> None:
-        pipe = inbox.link.pipe
+    def _answer(self, inbox: _Inbox, count: int, dtype: bytes, then: Callable[[], None]) -> None:
+        """A receive ends only after its answer is written, so that the receiver may exit at once."""
         inbox.answers += 1
-        if pipe.write(HEAD.pack(count, 0, dtype, 0, 0), None, 0, 0, False) < HEAD.size and not pipe.ending():
-            raise OSError("The kernel has no memory left for a socket.")
+        self._write_answer(inbox, HEAD.pack(count, 0, dtype, 0, 0), 0, then)
+
+    def _write_answer(self, inbox: _Inbox, head: bytes, written: int, then: Callable[[], None]) -> None:
+        written = inbox.link.pipe.write(head, None, 0, written, False)
+        if written < HEAD.size and not inbox.link.pipe.ending():
+            inbox.owed = (head, written, then)
+        else:
+            inbox.owed = None
+            then()
+
+    def _hold(self, held: _Held, tag: int) -> None:
+        if receive := self._claim(held.member, tag):  # It was posted while the answer waited.
+            self._hand_over(held, receive)
+        else:
+            self._held.setdefault(tag, []).append(held)
+            self._held_bytes += len(held.data) + _BYTES_BESIDES
 
     def _claim(self, member: int, tag: int) -> Delivery | None:
         for index, receive in enumerate(self._posted.get(tag, ())):
