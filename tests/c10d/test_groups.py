@@ -78,6 +78,19 @@ def test_a_group_can_be_made_again_in_the_same_store_and_leaves_nothing_behind(t
 
 
 @pytest.mark.ranks(2)
+def test_a_callback_may_destroy_its_group(tmp_path):
+    with default_group(tmp_path) as (rank, _):
+        group = dist.new_group()
+        if rank:
+            dist.barrier()  # So that the call cannot end before rank 0 has attached its callback.
+        future = dist.barrier(group, async_op=True).get_future().then(lambda _: dist.destroy_process_group(group))
+        if not rank:
+            dist.barrier()
+        future.wait()
+        assert total(1) == 2
+
+
+@pytest.mark.ranks(2)
 def test_a_forked_child_cannot_use_the_group_and_does_it_no_harm(tmp_path):
     with default_group(tmp_path):
         if not (child := os.fork()):

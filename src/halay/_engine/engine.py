@@ -101,15 +101,22 @@ class Engine:
         return max(zip(map(unpack_counts, payloads), self.members.ranks, strict=True))[1]
 
     def submit(
-        self, request: Request, on_done: Callable[[Operation], None] | None = None, is_watched: bool = True
+        self,
+        request: Request,
+        on_done: Callable[[Operation], None] | None = None,
+        is_watched: bool = True,
+        is_deferred: bool = False,
     ) -> Operation:
-        """Unless it `is_watched`, the request may stay unmatched for any time without being a stall."""
+        """Unless it `is_watched`, the request may stay unmatched for any time without being a stall.
+
+        The progress thread leaves one that `is_deferred` to its caller for a moment.
+        """
         label = self._label(request)
         if request.signature.devices:
             with self._aborting():
                 self._devices.hand_over(request)
         operation = Operation(Announcement(label, request.signature, request.payload), request, on_done)
-        operation.is_watched = is_watched
+        operation.is_watched, operation.is_deferred = is_watched, is_deferred
         if request.name is not None:
             self._names_in_flight[request.signature.kind, label] = operation
         if request.handover is None:
@@ -170,7 +177,7 @@ class Engine:
         # In a signal handler this thread may be the driver, for whom the progress thread would wait.
         if not self._wheel.is_held_by_this_thread():
             for thread in self._progress:
-                if thread.is_alive():
+                if thread.is_alive() and thread is not threading.current_thread():  # A callback may close.
                     thread.join(_CLOSE_SECONDS)
             self._devices.wait_until_ended()
         self._transport.close()
@@ -255,16 +262,20 @@ class Engine:
             self._wheel.ring()
 
     def _make_progress(self) -> None:
-        self._serve(lambda: self._is_closed and not self._rounds.unfinished)
+        self._serve(lambda: self._is_closed and not self._rounds.unfinished, self._needs_progress)
 
-    def _serve(self, is_finished: Callable[[], bool]) -> None:
+    def _needs_progress(self) -> bool:
+        overdue = time.monotonic() - _TICK_SECONDS
+        return self._is_closed or any(not each.is_deferred or each.began < overdue for each in self.unfinished())
+
+    def _serve(self, is_finished: Callable[[], bool], may_drive: Callable[[], bool] = lambda: True) -> None:
         """Drive rounds while anything is unfinished and nobody else does; otherwise sleep."""
         unfinished, holder = self._rounds.unfinished, self._wheel.holder
         claim: Claim = (threading.get_ident(), None, None)
         with self._wheel.bell() as bell:
             while not is_finished():
                 try:
-                    has_driven = bool(unfinished) and holder.setdefault(0, claim) is claim
+                    has_driven = bool(unfinished) and may_drive() and holder.setdefault(0, claim) is claim
                     # Another thread may have finished the work between the look and the claim.
                     if has_driven and unfinished and not is_finished():
                         self._take_turn()

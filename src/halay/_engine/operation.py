@@ -12,8 +12,8 @@ from halay._request import Payloads, Request
 
 class Operation:
     __slots__ = (
-        "announcement", "began", "culprit", "error", "handover", "is_done", "is_watched", "on_done", "payloads",
-        "request", "turn",
+        "announcement", "began", "culprit", "error", "handover", "is_deferred", "is_done", "is_watched", "on_done",
+        "payloads", "request", "turn",
     )  # fmt: skip
 
     def __init__(
@@ -26,6 +26,8 @@ class Operation:
         self.is_done = False
         # Whether a long wait for it is a stall.
         self.is_watched = True
+        # Whether the progress thread leaves it, for a while, to a caller that is going to wait for it.
+        self.is_deferred = False
         # These two belong to a request with tensors on a device.
         self.handover = request.handover
         self.turn: Turn | None = None

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any, TypeVar
 
 try:
@@ -27,6 +28,17 @@ def after_backward(callback: Callable[[], None]) -> None:
 def current_node() -> Any:
     """The node that autograd is running. In an `after_backward` callback, None unless backward() is nested."""
     return torch._C._current_autograd_node()
+
+
+def is_outermost_backward(frame: FrameType | None) -> bool:
+    """Whether what `frame` calls is called by a C++ hook or node, in a backward() that is inside no other."""
+    is_entry = []
+    while frame is not None:
+        is_entry.append(frame.f_code.co_name == "_engine_run_backward")
+        if not is_entry[0]:
+            return False
+        frame = frame.f_back
+    return sum(is_entry) == 1 and current_node() is not None
 
 
 @contextlib.contextmanager

@@ -2,12 +2,15 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from halay._config import usable_cores
 from halay._engine.engine import Engine
 from halay._engine.operation import Operation
 from halay._errors import HorovodInternalError, MismatchError
@@ -16,6 +19,7 @@ from halay._runtime.group import Group
 from halay.torch._c10d.buffers import Buffers
 from halay.torch._c10d.requests import Setting
 from halay.torch._c10d.work import Work, callbacks, finished
+from halay.torch._compat import after_backward, is_outermost_backward
 from halay.torch._tensors import adapter
 
 # For every blocking call. torch only waits for it, and a new one would cost as much as a small call does.
@@ -27,6 +31,7 @@ class Caller:
     def __init__(self, group: Group) -> None:
         self._group = group
         self._engine = group.engine
+        self._cores = usable_cores()
         # Inside a coalescing block: the calls that it has started.
         self.batch: list[Work] | None = None
 
@@ -61,8 +66,13 @@ class Caller:
             operation.on_done = None  # A cycle would keep the tensors alive.
             work.end(functools.partial(finish, operation))
 
-        operation = engine.submit(request, end)
-        return self._begin(work, operation, engine.wait, end)
+        # If backward() itself called the group's method, this is DDP's reducer, which waits when backward() ends.
+        is_bucket = request.signature.kind is Kind.ALLREDUCE and is_outermost_backward(sys._getframe(1).f_back)
+        is_deferred = is_bucket and buffers.device is None and not self._can_overlap()
+        self._begin(work, engine.submit(request, end, is_deferred=is_deferred), engine.wait, end)
+        if is_deferred:
+            after_backward(functools.partial(_complete, work))
+        return work
 
     def send(self, tensor: Tensor, member: int, tag: int) -> Work:
         return self._deliver(self._usable_engine().courier.send, tensor, member, tag, is_written=False)
@@ -113,6 +123,11 @@ class Caller:
                 drive()
         return work
 
+    def _can_overlap(self) -> bool:
+        """In shared memory a call is all computing. With no core to spare, a thread for it only gets in the way."""
+        members = self._engine.members
+        return members.spans_hosts or len(members) * torch.get_num_threads() < self._cores
+
     def _usable_engine(self) -> Engine:
         if self._group.is_forked:
             raise RuntimeError(
@@ -120,6 +135,11 @@ class Caller:
                 "Only the rank itself can use the group."
             )
         return self._engine
+
+
+def _complete(work: Work) -> None:
+    with contextlib.suppress(HorovodInternalError):  # Its future has it.
+        work.wait()
 
 
 def _put_results(request: Request, buffers: Buffers) -> None:
