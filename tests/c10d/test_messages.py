@@ -44,6 +44,10 @@ def test_a_large_exchange_in_both_directions(tmp_path):
             [dist.P2POp(dist.isend, own, peer), dist.P2POp(dist.irecv, tensor.zero_(), peer)]
         )
         assert torch.equal(works[1].get_future().wait()[0], theirs) and works[0].wait()
+        dist.barrier()
+        assert dist.isend(own, peer).wait(timedelta(seconds=30))
+        dist.recv(tensor.zero_(), peer)
+        assert torch.equal(tensor, theirs)
 
 
 @pytest.mark.ranks(2, environments={"device": {"HALAY_DEVICE_BACKENDS": "cpu:gloo"}})

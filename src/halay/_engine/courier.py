@@ -11,7 +11,7 @@ import queue
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from halay import _native
 from halay._config import THREAD_NAME
@@ -106,6 +106,19 @@ class Courier:
         if delivery.error is not None:
             self._report_loss(delivery.culprit)
             raise delivery.error
+
+    @contextlib.contextmanager
+    def blocked_in(self, send: Delivery) -> Iterator[None]:
+        """For a thread that waits for a send, but not in `wait`. The peer may be blocked in one too."""
+        if not send.is_done:
+            self._check_caller()
+            with self._lock:
+                self._room.blocking[send] = {}
+                self._wake_thread()
+        try:
+            yield
+        finally:
+            self._room.blocking.pop(send, None)
 
     def unfinished(self) -> list[Delivery]:
         return list(self._room.pending)

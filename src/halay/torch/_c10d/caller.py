@@ -27,6 +27,18 @@ _DONE = finished(())
 _NO_TIME = timedelta(0)
 
 
+class _SendWork(Work):
+    """A wait with a time-out leaves the moving to the courier's thread, which must know that this rank is blocked."""
+
+    while_blocked: Callable[[], contextlib.AbstractContextManager[None]]
+
+    def wait(self, timeout: timedelta | float | None = None) -> bool:
+        if not timeout:
+            return super().wait()
+        with self.while_blocked():
+            return super().wait(timeout)
+
+
 class Caller:
     def __init__(self, group: Group) -> None:
         self._group = group
@@ -95,7 +107,7 @@ class Caller:
             raise ValueError(f"The peer is rank {member} of the group, which has only ranks 0 to {size - 1}.")
         memory = buffers.in_host_memory(tensor, is_written)
         spec = TensorSpec(*adapter.describe(tensor.dtype), tuple(tensor.shape))
-        work = Work([tensor], None)
+        work = (Work if is_written else _SendWork)([tensor], None)
 
         def finish(delivery: Any) -> None:
             courier.wait(delivery)
@@ -105,7 +117,10 @@ class Caller:
         def end(delivery: Any) -> None:
             work.end(functools.partial(finish, delivery))
 
-        return self._begin(work, start(member, tag, spec, memory, buffers.hold(), end), courier.wait, end)
+        delivery = start(member, tag, spec, memory, buffers.hold(), end)
+        if isinstance(work, _SendWork):
+            work.while_blocked = functools.partial(courier.blocked_in, delivery)
+        return self._begin(work, delivery, courier.wait, end)
 
     def _begin(self, work: Work, pending: Any, wait: Callable[[Any], object], end: Callable[[Any], None]) -> Work:
         def drive() -> None:
