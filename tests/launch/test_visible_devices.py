@@ -32,7 +32,14 @@ def test_lists(listed, chosen):
 
 @pytest.mark.parametrize(
     ("listed", "problem"),
-    [("", "hides every"), ("-1", "hides every"), ("NoDevFiles", "hides every"), ("0,-1,1", "2 ranks"), ("1,1", "same")],
+    [
+        ("", "hides every"),
+        ("-1", "hides every"),
+        ("NoDevFiles", "hides every"),
+        ("0,-1,1", "2 ranks"),
+        ("1,1", "same"),
+        ("3-1,4,5", "1-3"),
+    ],
 )
 def test_bad_lists(listed, problem):
     with pytest.raises(LaunchError, match=f"{NAME} is '{listed}' on node1, .*{problem}"):
@@ -86,6 +93,9 @@ def test_each_slurm_node_has_its_own_list(slurm):
     assert shown(run_on(slurm, *flag, *SHOW, **options), flag[1]) == ["0", "1", "2", "3", "0", "1"]
     result = run_on(slurm, "-H", "node1,node2:3", *flag, *SHOW, **options)
     assert b"CUDA_VISIBLE_DEVICES is '0,1' on node2, but its 3 ranks" in result.stderr
+    # Slurm replaces only the variables of devices that it knows.
+    options = {"before": ["salloc", "--quiet", "-N2", "-n2"], "env": clean_environment(**{NAME: "a,b"})}
+    assert shown(run_on(slurm, *FLAG, *SHOW, **options), NAME) == ["a", "a"]
 
 
 def test_an_elastic_newcomer_gets_the_device_of_the_worker_that_died():

@@ -40,6 +40,8 @@ class HostDevices:
             if _NO_DEVICE.fullmatch(entry):
                 break
             span = _RANGE.fullmatch(entry)
+            if span and int(span[1]) > int(span[2]):
+                raise LaunchError(f"{self._quote()}, but a range counts upward. Write {span[2]}-{span[1]}.")
             devices += map(str, range(int(span[1]), int(span[2]) + 1)) if span else [entry]
         if not devices:
             raise LaunchError(f"{self._quote()}, which hides every device. List the devices to use, or unset it.")
