@@ -3,6 +3,7 @@
 halay run -np 2 python examples/deepspeed_zero.py
 """
 
+import warnings
 import zlib
 
 import deepspeed
@@ -13,6 +14,8 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 # On a CPU, DeepSpeed would first compile a shared-memory extension of its own, which training does not need.
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+# It calls two collectives by their old names, and torch would say so in every step.
+warnings.filterwarnings("ignore", "`torch.distributed.*` is deprecated", FutureWarning)
 deepspeed.init_distributed(dist_backend="halay")
 
 images, labels = map(torch.tensor, load_digits(return_X_y=True))

@@ -15,6 +15,7 @@ def run_example(name, arguments=""):
     command = [sys.executable, "-m", "halay", "run", "-np", "2", sys.executable, EXAMPLES / name, *arguments.split()]
     finished = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert finished.returncode == 0, finished.stderr
+    assert "FutureWarning: `torch.distributed" not in finished.stderr
     checksums = dict(re.findall(r"rank (\d): .*weights ([0-9a-f]{8})", finished.stdout))
     assert checksums["0"] == checksums["1"]
     return finished.stdout
