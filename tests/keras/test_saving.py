@@ -9,8 +9,9 @@ from tests.keras.flavours import ALL, flavour, hvd, keras, on
 from tests.keras.training import assert_same, fit_alone, fit_ranks, flat, loss_scaled, sgd, state
 
 OPEN_WITHOUT_HALAY = """
-import sys
+import os, sys
 sys.modules["halay"] = sys.modules["horovod"] = None
+os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"  # torch would still find Halay's entry point.
 keras = __import__(sys.argv[1])
 for path in sys.argv[2:]:
     optimizer = keras.models.load_model(path).optimizer

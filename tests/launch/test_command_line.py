@@ -76,6 +76,7 @@ def test_the_last_of_two_opposite_switches_wins():
         ("--log-with x", "could be any of --log-with-timestamp, --log-without-timestamp"),
         ("--hostsfile f x", "Did you mean --hostfile?"),
         ("--epochs 3 x", "go after the script's name"),
+        ("--nproc_per_node=2 x", "a flag of torchrun. .* -np 4"),
         ("- x", "is not a flag"),
     ],
 )

@@ -43,6 +43,8 @@ def _identify(word: str) -> tuple[str, list[str]]:
         raise LaunchError(f"{name} could be any of {', '.join(completions)}. Write it out.")
     if joined := re.fullmatch(r"(-np(?=\d)|-p(?=\d)|-H|-i)(.+)", word):
         return joined[1], [joined[2]]
+    if name.replace("_", "-") in ("--nproc-per-node", "--nnodes", "--node-rank"):
+        raise LaunchError(f"{name} is a flag of torchrun. Start the job once, with -np 4 or -H node1:4,node2:4.")
     import difflib  # Only a mistake pays for it.
 
     guesses = difflib.get_close_matches(name, _BY_NAME, 1, 0.75)

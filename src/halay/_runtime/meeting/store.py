@@ -27,6 +27,8 @@ def take_seat(
     seat_key, token = f"halay/{os.urandom(12).hex()}", None
     while not store.check([seat_key]):
         if store.check([board]) and (newest := store.get(board).decode()) != token:
+            if store.check([seat_key]):  # It has just come, so that token is of the chair's next meeting.
+                break
             token = newest
             store.set(f"halay/{token}/{rank}", json.dumps([seat_key, card._asdict()]))
         check()
