@@ -219,6 +219,7 @@ def test_the_newest_is_found_on_any_host(tmp_path):
             shutil.copy(path, own)
     if hvd.rank() == 2:
         os.truncate(own / paths[2].name, 100)
+    hvd.barrier()  # The job would make the folder too.
     with new_job(own):
         assert count(state := counter(), 0) == 2
     assert state.weights.tolist() == [3] * 3
