@@ -63,6 +63,14 @@ class Checkpointing:
     seconds: float  # The least time between two writes. With 0, each commit is written unless a write is under way.
 
 
+class Mode(enum.StrEnum):
+    """How a plain script is distributed. The value is its flag, without the hyphens."""
+
+    AUTO = "auto"
+    SPLIT_DATA = "split-data"
+    SHARD = "shard"
+
+
 class Launcher(enum.Enum):
     """What started this process."""
 

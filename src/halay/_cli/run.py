@@ -30,6 +30,10 @@ ranks:
   --visible-devices-env NAME    give each rank one device in this variable,
                             such as CUDA_VISIBLE_DEVICES
   --max-restarts N          start the job again after a rank fails (0)
+plain scripts, which know nothing of ranks (default -np: the GPUs, or the cores):
+  --auto                    divide each batch among the ranks; same result
+  --split-data              divide the loading too; each rank sees its share
+  --shard                   as --auto, and spread a PyTorch model's memory
 hosts:
   -p, --ssh-port N          port of the SSH servers
   -i, --ssh-identity-file FILE    private key to log in with

@@ -103,6 +103,10 @@ class Presence:
             self.meeting = None
             self._waited += time.monotonic() - self._meeting_began
 
+    def seconds_waited(self) -> float:
+        """In every call so far, of the session and of torch's groups."""
+        return self._waited + sum(subject.seconds_waited() for subject in list(self._subjects))
+
     def mark_meeting_overdue(self) -> None:
         if meeting := self.meeting:
             self.meeting = meeting._replace(overdue_for="other ranks")

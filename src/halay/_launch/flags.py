@@ -99,6 +99,10 @@ _FLAGS = (
     Flag("--stall-check-shutdown-time-seconds", NUMBER, "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS",
          "stall_check.shutdown_time_seconds"),
 
+    Flag("--auto", SWITCH),
+    Flag("--split-data", SWITCH),
+    Flag("--shard", SWITCH),
+
     Flag("--min-np --min-num-proc", COUNT),
     Flag("--max-np --max-num-proc", COUNT),
     Flag("--host-discovery-script", PATH),

@@ -101,6 +101,7 @@ class VisibleDevices(NamedTuple):
     variable: str
     listed: str | None = None  # The launcher's own list, if that is meant for other hosts too.
     is_assigned: bool = False  # It was set before the command, so no host overrules it.
+    if_any: bool = False  # The devices are the host's GPUs, and a host may have none.
 
 
 @dataclass(frozen=True)
@@ -117,6 +118,7 @@ class Job:
     assigned: tuple[str, ...] = ()  # The variables that were set before the command, which no host overrules.
     max_restarts: int = 0
     devices: VisibleDevices | None = None
+    is_one_program: bool = False  # The ranks run a plain script, and rank 0 speaks for all.
     # A pickled call that every rank reads. Each rank then has a stream for its result.
     call: bytes | None = field(default=None, repr=False)
 

@@ -82,7 +82,7 @@ def launch(job: Job, output: Output) -> Outcome:
     from halay._launch.visible_devices import HostDevices
 
     if job.devices and job.route is None:  # The ranks would each find too few, as a failure of their own.
-        HostDevices(job.devices, job.placements[0].hostname, {}).for_ranks(len(job.placements))
+        HostDevices(job.devices, job.placements[0].hostname, {}).variables_for(0, len(job.placements))
     mpirun = find_mpirun(job)
     mpi_job = with_mpirun(job, *mpirun)  # What it refuses is refused before any login.
     if job.route and logs_in_by_ssh(job):  # mpirun may wait for ever for a bad host, and doesn't say what is wrong.
@@ -135,6 +135,8 @@ class Launcher:
         elif self._job.is_elastic:  # Its switchboard alone knows which exits matter.
             failure = self._aborted and with_testimony(self._aborted, self._stderr)
         else:
+            if self._job.is_one_program:  # Its traceback is on the screen already, with no other rank's between.
+                self._stderr.pop(0, None)
             failure = find_failure(self._exits, self._job.placements, self._stderr, self._aborted)
         if failure is None and not self._finished:
             failure = Failure(1, f"the job has ended, because the agent that owned its ranks {agent_end}")

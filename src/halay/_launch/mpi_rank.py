@@ -68,7 +68,7 @@ def _complete(environment: dict[str, str], family: str, host: str) -> dict[str, 
         environment |= rank_variables(Placement(rank, size, local_rank, local_size))
     if plan["devices"]:
         devices = HostDevices(VisibleDevices(*plan["devices"]), host, environment)
-        environment[devices.variable] = devices.for_ranks(local_size)[local_rank]
+        environment |= devices.variables_for(local_rank, local_size)
     return environment
 
 

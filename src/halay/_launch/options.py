@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from halay._config import RENDEZVOUS_VARIABLE, WORKER_VARIABLE, Placement, Settings, read_checkpointing, read_settings
+from halay._launch import plain
 from halay._launch.briefing import working_folder
 from halay._launch.elastic.terms import is_elastic
 from halay._launch.flags import FLAGS, Choices, why_variable_is_ignored
@@ -40,6 +41,10 @@ def make_job(choices: Choices, command: list[str], inherited: Mapping[str, str])
     variables = _variables_for(choices) | _transport_variables(values, inherited)
     environment = {"PYTHONUNBUFFERED": "1", **without_outer_job(inherited), **variables, **assigned}
     environment.pop(WORKER_VARIABLE, None)  # A worker may start a job of its own.
+    if mode := plain.choose_mode(choices):
+        command = plain.command_for(mode, command) if command else command
+        environment |= plain.common_variables(environment)
+        values = plain.with_default_size(values, environment)
     placements, route, doubt = lay_out(values, environment, _read_settings(environment))
     doubts = [doubt] * bool(doubt)
     if not is_elastic(values):
@@ -60,21 +65,23 @@ def make_job(choices: Choices, command: list[str], inherited: Mapping[str, str])
         mpi=mpi if values.get("--mpi") else None,
         assigned=tuple(assigned),
         max_restarts=max_restarts,
-        devices=_visible_devices(choices, environment, assigned, route),
+        devices=_visible_devices(choices, environment, assigned, route, if_any=bool(mode)),
+        is_one_program=bool(mode),
     )
     return job, _notices(choices, job) + doubts
 
 
 def _visible_devices(
-    choices: Choices, environment: Mapping[str, str], assigned: Mapping[str, str], route: Route | None
+    choices: Choices, environment: Mapping[str, str], assigned: Mapping[str, str], route: Route | None, if_any: bool
 ) -> VisibleDevices | None:
-    if "--visible-devices-env" not in choices:
+    is_named = "--visible-devices-env" in choices
+    if not is_named and not if_any:
         return None
-    spelling, name = choices["--visible-devices-env"]
+    spelling, name = choices.get("--visible-devices-env", ("", plain.GPU_VARIABLE))
     if is_set_for_each_rank(name) or name.startswith(("HOROVOD_", "HALAY_", "MASTER_")):
         raise LaunchError(f"{spelling} names {name}, which the job needs. Name one such as CUDA_VISIBLE_DEVICES.")
     is_of_this_node = route is not None and route.scheduler is not None and name not in assigned
-    return VisibleDevices(name, None if is_of_this_node else environment.get(name), name in assigned)
+    return VisibleDevices(name, None if is_of_this_node else environment.get(name), name in assigned, not is_named)
 
 
 def _split_assignments(command: list[str]) -> tuple[dict[str, str], list[str]]:

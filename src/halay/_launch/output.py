@@ -24,6 +24,7 @@ _BLOCKED_CHECK_MILLISECONDS = 200
 class Output:
     def __init__(self, job: Job) -> None:
         self._timestamps = job.timestamps
+        self._is_one_program = job.is_one_program
         self._folder = Path(job.output_folder).absolute() if job.output_folder else None
         self._digits = len(str(max(1, len(job.placements)) - 1))
         self._files: dict[tuple[Kind, int], tuple[Path, Log]] = {}
@@ -58,6 +59,10 @@ class Output:
             except OSError as error:
                 del self._files[kind, rank]
                 self.say(f"cannot write {path}: {error.strerror}. The job goes on, and that file ends here.")
+        if self._is_one_program and rank != MPIRUN:
+            if rank != 0:
+                return
+            prefix = f"{time.asctime()} ".encode() if self._timestamps else b""
         self._consoles[kind].write((kind, rank), prefix, data)
 
     def say(self, text: str) -> None:

@@ -35,19 +35,24 @@ def check_command(host: str, command: Sequence[str], environment: Mapping[str, s
     return None
 
 
+def is_python(program: str) -> bool:
+    return bool(_PYTHON.fullmatch(os.path.basename(program)))
+
+
 def script_of(command: Sequence[str]) -> str | None:
     """The file that an interpreter is told to run, where there is no doubt about it."""
-    name = os.path.basename(command[0])
-    is_python = _PYTHON.fullmatch(name)
-    if not is_python and name not in _SHELLS:
+    runs_python = is_python(command[0])
+    if not runs_python and os.path.basename(command[0]) not in _SHELLS:
         return None
     words = iter(command[1:])
     for word in words:
         if not word.startswith(("-", "+")):
-            return word if is_python or os.sep in word or word.endswith(".sh") else None
-        if is_python and word in ("-W", "-X"):
+            return word if runs_python or os.sep in word or word.endswith(".sh") else None
+        if runs_python and word in ("-W", "-X"):
             next(words, None)
-        elif not re.fullmatch(r"-([bBdEiIOPqsSuv]+|[WX].+)" if is_python else r"-[elux]+", word):
+        elif runs_python and word == "-m" and next(words, None) == "halay._auto":
+            next(words, None)  # Its mode, which the script follows.
+        elif not re.fullmatch(r"-([bBdEiIOPqsSuv]+|[WX].+)" if runs_python else r"-[elux]+", word):
             return None
     return None
 

@@ -1,5 +1,8 @@
 """`--visible-devices-env`: one device for each rank, in a variable such as CUDA_VISIBLE_DEVICES."""
 
+import contextlib
+import glob
+import os
 import re
 from collections.abc import Collection, Mapping
 
@@ -16,6 +19,24 @@ class HostDevices:
         self.variable = wish.variable
         self._listed = wish.listed if wish.is_assigned else own.get(wish.variable, wish.listed)
         self._host = host
+        self._if_any = wish.if_any
+
+    def count_gpus(self) -> int:
+        if self._listed is None or self._listed == "all":
+            return _count_attached_gpus()
+        first = self._listed.partition(",")[0].strip()
+        return 0 if not first or _NO_DEVICE.fullmatch(first) else len(self._parse(self._listed))
+
+    def variables_for(self, local_rank: int, local_size: int) -> dict[str, str]:
+        if self._if_any:
+            if not (gpus := self.count_gpus()):
+                return {}
+            if gpus < local_size:
+                raise LaunchError(
+                    f"{self._host} has {gpus} GPU{'s' * (gpus > 1)} for {local_size} ranks, and each rank needs its "
+                    f"own. Start fewer ranks there, or put {self.variable}= before the command to use the cores."
+                )
+        return {self.variable: self.for_ranks(local_size)[local_rank]}
 
     def for_ranks(self, count: int) -> list[str]:
         """By local rank."""
@@ -51,3 +72,13 @@ class HostDevices:
 
     def _quote(self) -> str:
         return f"{self.variable} is {self._listed!r} on {self._host}"
+
+
+def _count_attached_gpus() -> int:
+    """A container or a cgroup may hold some of the machine's GPUs back, so only those that open count."""
+    count = 0
+    for path in glob.glob("/dev/nvidia[0-9]*"):
+        with contextlib.suppress(OSError):
+            os.close(os.open(path, os.O_RDWR))
+            count += 1
+    return count

@@ -6,6 +6,8 @@ from halay._runtime.session import Session
 
 session: Session | None = None
 is_forked = False
+# The flag, such as --auto, with which the launcher distributes a script that is not meant to know of the session.
+borrowed_by = ""
 # In a forked child. What they hold is the parent's to release.
 _parents_engines: list[object] = []
 
@@ -27,6 +29,14 @@ def refuse_if_forked() -> None:
         raise RuntimeError(
             "This process was forked from a rank after init(), as a data loader's workers are. It may ask for "
             "rank() and size(), but only the rank itself can take part in collectives."
+        )
+
+
+def refuse_if_borrowed(call: str) -> None:
+    if borrowed_by:
+        raise RuntimeError(
+            f"This script calls {call}, so it distributes itself, but {borrowed_by} is for scripts that don't. "
+            f"Start it without {borrowed_by}."
         )
 
 

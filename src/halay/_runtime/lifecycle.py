@@ -35,6 +35,7 @@ def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = Non
     `comm` makes a job of some of the launcher's processes: a list of their ranks, or an mpi4py communicator.
     `process_sets` are registered at once. More can be added at any time, so "dynamic" changes nothing.
     """
+    current.refuse_if_borrowed("hvd.init()")
     with _changing:
         if current.session is not None:
             if sets := _list_sets(process_sets):

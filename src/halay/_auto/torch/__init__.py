@@ -1,0 +1,7 @@
+"""PyTorch."""
+
+from halay._config import Mode
+
+
+def install(mode: Mode) -> None:
+    pass
