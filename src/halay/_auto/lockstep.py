@@ -4,7 +4,10 @@ Every collective follows a meeting, so the ranks cannot block in calls that don'
 the script between two meetings. So whatever goes wrong, it can go on alone, and the result stays right.
 """
 
+import collections
 import contextlib
+import enum
+import math
 import os
 import sys
 import threading
@@ -13,14 +16,26 @@ from typing import Any, NamedTuple
 
 from halay._api.objects import allgather_object
 from halay._auto.ledger import ledger
+from halay._config import Patience
 from halay._runtime import current, lifecycle
+from halay._runtime.session import GLOBAL_ID
 
 END = "the end of the script"
 
 
+class _Urgency(enum.IntEnum):
+    """Of ranks at different places, those with the lowest number go on, and the others wait where they are."""
+
+    GIVING_UP = 0
+    FOLLOWING_UP = 1
+    MINOR = 2
+    OPTIONAL = 3
+    REQUIRED = 4
+
+
 class _Post(NamedTuple):
     place: str
-    is_optional: bool
+    urgency: int
     note: Any
 
 
@@ -31,8 +46,12 @@ class Lockstep:
         # If rank 0 cannot go on without the others: what to tell the user after the cause.
         self.why_not_alone = ""
         self._when_alone: list[Callable[[], None]] = []
+        self._when_leaving: list[Callable[[], None]] = []
         self._thread = threading.get_ident()
         self._depth = 0
+        self.meetings = 0  # Those that every rank had to attend.
+        # What rank 0 has followed up with since the last of them, at places that this rank may yet reach.
+        self.missed: dict[str, collections.deque[Any]] = {}
 
     def begin(self) -> None:
         placement = current.require_session().placement
@@ -63,9 +82,11 @@ class Lockstep:
 
         If a rank is elsewhere, the job is disbanded and rank 0 gets None.
         """
-        posts = self._exchange(own := _Post(place, False, note))
-        while any(post.is_optional for post in posts):
-            posts = self._exchange(own)
+        posts = self._await_turn(_Post(place, _Urgency.REQUIRED.value, note))
+        self.meetings += 1
+        self.missed.clear()
+        if self.is_alone:
+            return None
         stray = next((rank for rank, post in enumerate(posts) if post.place != posts[0].place), None)
         if stray is None:
             return [post.note for post in posts]
@@ -80,16 +101,29 @@ class Lockstep:
             )
         return None
 
-    def meet_if_there(self, place: str, note: Any = None) -> dict[int, Any]:
+    def meet_if_there(self, place: str, note: Any = None, is_minor: bool = False) -> dict[int, Any]:
         """For what only some ranks may do, such as a save by the clock: the notes of those at `place`, by rank.
 
-        It returns when each other rank has reached its next meeting of any kind.
+        The others stand still until these have reached their next meeting. A rank gives up waiting for rank 0 only when
+        that is at a meeting that all must attend, so it cannot overtake. The exception is a minor place, such as a line
+        of a log, for which it would be a pity to let rank 0 run ahead.
         """
-        posts = self._exchange(_Post(place, True, note))
-        return {rank: post.note for rank, post in enumerate(posts) if post.place == place}
+        return self._notes_at(_Post(place, (_Urgency.MINOR if is_minor else _Urgency.OPTIONAL).value, note))
+
+    def follow_up(self, place: str, note: Any = None) -> dict[int, Any]:
+        """The ranks that have just met at `place` meet again. One of them may take hours to come."""
+        return self._notes_at(_Post(place, _Urgency.FOLLOWING_UP.value, note))
+
+    def give_up(self, reason: str) -> None:
+        """`disband` for a rank that knows of a reason which the others don't. They hear it at their next meeting."""
+        self._await_turn(_Post(reason, _Urgency.GIVING_UP.value, None))
 
     def when_alone(self, callback: Callable[[], None]) -> None:
         self._when_alone.append(callback)
+
+    def when_leaving(self, callback: Callable[[], None]) -> None:
+        """For the ranks other than 0, which run no exit handlers."""
+        self._when_leaving.append(callback)
 
     def disband(self, reason: str = "") -> None:
         """On every rank, after the same meeting. It returns only on rank 0, which is alone from then on."""
@@ -101,6 +135,9 @@ class Lockstep:
         self.is_alone = True
         lifecycle.shutdown()
         if not self.is_leader:
+            for callback in self._when_leaving:
+                with contextlib.suppress(Exception):
+                    callback()
             for stream in (sys.stdout, sys.stderr):
                 with contextlib.suppress(Exception):
                     stream.flush()
@@ -108,9 +145,35 @@ class Lockstep:
         for callback in self._when_alone:
             callback()
 
-    def _exchange(self, post: _Post) -> list[_Post]:
-        with self.apart():
-            return [_Post(*each) for each in allgather_object(tuple(post))]
+    def _notes_at(self, own: _Post) -> dict[int, Any]:
+        return {rank: post.note for rank, post in enumerate(self._await_turn(own)) if post[:2] == own[:2]}
+
+    def _await_turn(self, own: _Post) -> list[_Post]:
+        if self.is_alone:
+            return [own]
+        posts = self._exchange(own, is_patient=own.urgency == _Urgency.FOLLOWING_UP)
+        while True:
+            first = min(posts, key=lambda post: post.urgency)
+            if first.urgency == _Urgency.GIVING_UP:
+                self.disband(first.place)
+                return [own]
+            if first.urgency == _Urgency.REQUIRED or first[:2] == own[:2]:
+                return posts
+            if posts[0].urgency == _Urgency.FOLLOWING_UP and own.urgency != _Urgency.REQUIRED:
+                self.missed.setdefault(posts[0].place, collections.deque()).append(posts[0].note)
+            posts = self._exchange(own, is_patient=True)
+
+    def _exchange(self, post: _Post, is_patient: bool) -> list[_Post]:
+        """A wait for a download or for the keyboard is no stall. A dead rank still ends it."""
+        stalls = current.require_session().engines[GLOBAL_ID].stalls
+        patience = stalls.patience
+        try:
+            if is_patient:
+                stalls.patience = Patience(math.inf)
+            with self.apart():
+                return [_Post(*each) for each in allgather_object(tuple(post))]
+        finally:
+            stalls.patience = patience
 
 
 lockstep = Lockstep()

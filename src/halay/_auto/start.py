@@ -6,7 +6,7 @@ import sys
 import traceback
 from types import ModuleType
 
-from halay._auto import script, seeds, surroundings
+from halay._auto import effects, script, seeds, surroundings
 from halay._auto.imports import when_imported
 from halay._auto.ledger import ledger
 from halay._auto.lockstep import END, lockstep
@@ -45,6 +45,7 @@ def main(flag: str, words: list[str]) -> None:
 def _take_over(mode: Mode) -> None:
     surroundings.keep_own_gpu()
     seeds.install()
+    effects.install()
     for framework, package in _FRAMEWORKS.items():
 
         def install(_: ModuleType, package: str = package) -> None:

@@ -1,0 +1,75 @@
+"""Replaces functions, and lets a thread use them as they were."""
+
+import contextlib
+import functools
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from halay._auto.lockstep import lockstep
+
+
+class _Thread(threading.local):
+    is_direct = False
+
+
+_thread = _Thread()
+_builtins: dict[int, "_Builtin"] = {}
+
+
+@contextlib.contextmanager
+def directly() -> Iterator[None]:
+    """In here every call does what it says, on this rank and with no meeting."""
+    before, _thread.is_direct = _thread.is_direct, True
+    try:
+        with lockstep.apart():
+            yield
+    finally:
+        _thread.is_direct = before
+
+
+def is_direct() -> bool:
+    return _thread.is_direct or lockstep.is_alone
+
+
+def replace(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """A call of `owner.name`, if there is one, becomes `wrapper(original, ...)` until rank 0 is alone."""
+    if (original := getattr(owner, name, None)) is None:
+        return
+
+    @functools.wraps(original)
+    def replacement(*args: Any, **kwargs: Any) -> Any:
+        return original(*args, **kwargs) if lockstep.is_alone else wrapper(original, *args, **kwargs)
+
+    if not isinstance(original, type(len)):
+        setattr(owner, name, replacement)
+        return
+    setattr(owner, name, builtin := _builtins.setdefault(id(original), _Builtin(replacement, owner.__name__, name)))
+    for supporters in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks, os.supports_effective_ids):
+        if original in supporters:
+            supporters.add(builtin)
+
+
+def replace_copies() -> None:
+    """Modules that are loaded already may have a builtin under a name of their own, as tarfile has `open`."""
+    for name, module in list(sys.modules.items()):
+        if name not in ("posix", "_io", "fcntl") and not name.startswith(("_frozen_importlib", "importlib")):
+            members = getattr(module, "__dict__", {})
+            for key in [key for key, value in members.items() if id(value) in _builtins]:
+                members[key] = _builtins[id(members[key])]
+
+
+class _Builtin:
+    """Like a builtin, and unlike a function, it doesn't become a method when a class keeps it."""
+
+    def __init__(self, function: Callable[..., Any], module: str, name: str) -> None:
+        functools.update_wrapper(self, function)
+        self._function, self._name, self.__module__ = function, name, module
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._function(*args, **kwargs)
+
+    def __reduce__(self) -> str:
+        return self._name
