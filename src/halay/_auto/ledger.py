@@ -2,8 +2,9 @@
 
 import collections
 import contextlib
+import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from halay._diagnosis.presence import presence
 from halay._errors import notice
@@ -18,7 +19,7 @@ class Ledger:
     def __init__(self) -> None:
         self._split: collections.Counter[str] = collections.Counter()
         self._unsplit: dict[str, str] = {}
-        self._remarks: list[str] = []
+        self._remarks: list[str | Callable[[], str]] = []
         self._alone = ""
         self._began = self._ended = 0.0
         self._waited = 0.0  # Before the clock started, and then in all.
@@ -46,16 +47,20 @@ class Ledger:
         self._alone = reason
         notice(f"{reason}. Rank 0 goes on alone, which gives the right result at one rank's speed.")
 
-    def remark(self, line: str) -> None:
-        """A line of its own in the report."""
+    def remark(self, line: str | Callable[[], str]) -> None:
+        """A line of its own in the report, or a function that gives it at the end."""
         if line not in self._remarks:
             self._remarks.append(line)
 
     @contextlib.contextmanager
-    def sharing(self, gain: float) -> Iterator[None]:
-        """Around this rank's share of some work, all of which would take it `gain` times as long."""
+    def sharing(self, gain: float, at_most: float = math.inf) -> Iterator[list[float]]:
+        """Around this rank's share of some work, all of which would take it `gain` times as long.
+
+        Seconds beyond `at_most` are taken for work that is not shared. The list holds the others afterwards.
+        """
         with self._timing() as busy:
-            yield
+            yield busy
+        busy[0] = min(busy[0], at_most)
         self._sharing += busy[0]
         self._saved += busy[0] * (gain - 1)
 
@@ -87,7 +92,7 @@ class Ledger:
         split = [f"{what} ({calls:,} call{'s' * (calls > 1)})" for what, calls in self._split.most_common()]
         lines.append(f"Split: {', '.join(_first(split)) or 'nothing'}.")
         lines += _first([f"Not split: {what}, because {reason}." for what, reason in self._unsplit.items()])
-        lines += self._remarks
+        lines += [line if isinstance(line, str) else line() for line in self._remarks]
         if self._alone:
             lines.append(f"Rank 0 ran alone after {self._ended - self._began:.1f} s, because {self._alone}.")
         rest = max(0.0, total - self._sharing - self._checking - self._waited)

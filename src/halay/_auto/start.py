@@ -10,6 +10,7 @@ from halay._auto import effects, script, seeds, surroundings
 from halay._auto.imports import when_imported
 from halay._auto.ledger import ledger
 from halay._auto.lockstep import END, lockstep
+from halay._auto.shard import refusal
 from halay._config import Mode
 from halay._errors import HorovodInternalError, notice
 from halay._runtime import current, lifecycle
@@ -46,6 +47,8 @@ def _take_over(mode: Mode) -> None:
     surroundings.keep_own_gpu()
     seeds.install()
     effects.install()
+    if mode is Mode.SHARD:
+        refusal.install()
     for framework, package in _FRAMEWORKS.items():
 
         def install(_: ModuleType, package: str = package) -> None:

@@ -1,0 +1,116 @@
+"""Spreads each large parameter as soon as a module takes it, so that a model is never whole."""
+
+import functools
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from halay._auto.lockstep import lockstep
+from halay._auto.shard import _compat, memory, operations
+from halay._auto.shard.tensor import Spread, attributes, spread, whole
+
+# Smaller tensors, such as biases, would save less memory than their exchanges cost in time.
+SMALLEST = 2**14
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+# Another module may share one of these, and must not spread it again.
+_kept_whole: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictionary()
+
+
+def install() -> None:
+    Spread.dispatch = operations.dispatch
+    nn.modules.module.register_module_parameter_registration_hook(_when_registered)
+    _compat.after_conversion(_when_converted)
+    _guard_data()
+    _keep_from_cudnn()
+
+
+def is_worth_spreading(tensor: Tensor) -> bool:
+    is_ordinary = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided and not tensor.is_meta
+    return is_ordinary and tensor.dtype in _DTYPES and tensor.numel() >= max(SMALLEST, lockstep.size)
+
+
+def prepare(model: nn.Module) -> None:
+    """Before a call, for what was not registered in the usual way: lazy modules, and those that were unpickled."""
+    for module in model.modules():
+        for parameter in _compat.own_parameters(module):
+            if _needs_whole_weight(module):
+                _make_whole(parameter)
+            else:
+                _make_spread(parameter)
+    memory.note_model(model)
+
+
+def _when_registered(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+    if lockstep.can_meet:
+        _make_spread(parameter)
+
+
+def _when_converted(module: nn.Module) -> None:
+    """A module that was built on the meta device gets its memory so."""
+    if lockstep.can_meet:
+        for parameter in _compat.own_parameters(module):
+            _make_spread(parameter)
+
+
+def _needs_whole_weight(module: nn.Module) -> bool:
+    """Sparse gradients need their own optimizers, and `max_norm` rewrites the rows that a rank looks up."""
+    return isinstance(module, nn.Embedding | nn.EmbeddingBag) and (module.sparse or module.max_norm is not None)
+
+
+def _make_spread(parameter: nn.Parameter) -> None:
+    if is_worth_spreading(parameter) and not (
+        _compat.has_hooks(parameter) or _kept_whole.get(id(parameter)) is parameter
+    ):
+        with torch.inference_mode(parameter.is_inference()):
+            _become(parameter, nn.Parameter(spread(parameter), parameter.requires_grad))
+
+
+def _make_whole(parameter: nn.Parameter) -> None:
+    if isinstance(parameter, Spread):
+        with torch.inference_mode(parameter.is_inference()):
+            _become(parameter, nn.Parameter(whole(parameter), parameter.requires_grad))
+        _kept_whole[id(parameter)] = parameter
+
+
+def _become(parameter: nn.Parameter, other: nn.Parameter) -> None:
+    """The object stays the same, since the script, an optimizer or another module may hold it."""
+    vars(other).update(attributes(parameter))
+    if (gradient := parameter.grad) is not None and not isinstance(gradient, Spread):
+        other.grad = spread(gradient) if isinstance(other, Spread) else gradient
+    elif gradient is not None:
+        other.grad = whole(gradient)
+    try:
+        torch.utils.swap_tensors(parameter, other)
+    except RuntimeError:  # A view or a graph holds its memory. It stays as it is, and the report counts it.
+        return
+
+
+def _guard_data() -> None:
+    """`plain.data = spread` would leave a tensor that has no memory."""
+
+    def assign(tensor: Tensor, value: Tensor) -> None:
+        _compat.own_data.__set__(tensor, whole(value) if isinstance(value, Spread) else value)
+
+    Tensor.data = property(_compat.own_data.__get__, assign)  # type: ignore[assignment]
+
+
+def _keep_from_cudnn() -> None:
+    """It wants all weights of a recurrent module in one block of memory."""
+
+    def unless_spread(method: Any) -> Any:
+        @functools.wraps(method)
+        def call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            if not any(isinstance(weight, Spread) and weight.is_cuda for weight in module.parameters()):
+                return method(module, *args, **kwargs)
+            before, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+            try:
+                return method(module, *args, **kwargs)
+            finally:
+                torch.backends.cudnn.enabled = before
+
+        return call
+
+    for owner, name in ((nn.RNNBase, "flatten_parameters"), *((kind, "forward") for kind in (nn.RNN, nn.LSTM, nn.GRU))):
+        setattr(owner, name, unless_spread(getattr(owner, name)))

@@ -1,0 +1,79 @@
+"""The memory of a tensor, of which each rank holds one run of elements."""
+
+import itertools
+import threading
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import halay.torch as hvd
+from halay._auto import rows
+from halay._auto.lockstep import lockstep
+from halay._auto.shard import _compat
+from halay._runtime import current
+
+_labels = itertools.count(1)
+living: "weakref.WeakSet[Store]" = weakref.WeakSet()
+
+
+class Store:
+    def __init__(self, piece: Tensor, count: int, label: int | None = None) -> None:
+        """What is computed from a store inherits its `label`, by which the ranks check that they mean the same."""
+        self.piece, self.count = piece, count
+        self.label = next(_labels) if label is None else label
+        living.add(self)
+
+    def meet(self, action: str, note: Any = None) -> list[Any]:
+        return meet(f"{action} of spread tensor #{self.label} ({self.count:,} elements)", note)
+
+    def gather(self, first: int, end: int) -> tuple[Tensor, int]:
+        """A copy of at least these elements, and the position of its first."""
+        # In a split call each rank may ask for other elements.
+        firsts, ends = zip(*self.meet("a use", (first, end)), strict=True)
+        own, _ = self._overlap(min(firsts), max(ends))
+        return hvd.allgather(own), min(firsts)
+
+    def keep(self, elements: Tensor, first: int) -> None:
+        """Take this rank's part of a copy that has been written to."""
+        own, start = self._overlap(first, first + len(elements))
+        with torch.inference_mode(own.is_inference()):
+            own.copy_(elements[start - first : start - first + len(own)])
+
+    def average(self, elements: Tensor) -> "Store":
+        """A store for the mean of the ranks' gradients of this one."""
+        self.meet("the gradient")
+        return Store(hvd.reducescatter(elements, op=hvd.Average), self.count, self.label)
+
+    def _overlap(self, first: int, end: int) -> tuple[Tensor, int]:
+        own_first, _ = rows.share(self.count, lockstep.rank, lockstep.size)
+        start = max(first, own_first)
+        return self.piece[start - own_first : max(end, start) - own_first], start
+
+
+def meet(place: str, note: Any = None) -> list[Any]:
+    _refuse_if_cut_off()
+    notes = lockstep.meet(place, note)
+    if notes is None:
+        raise RuntimeError(f"The other ranks have left. {lockstep.why_not_alone}")
+    return notes
+
+
+def own_part(elements: Tensor) -> Tensor:
+    return elements.narrow(0, *rows.share(len(elements), lockstep.rank, lockstep.size))
+
+
+def _refuse_if_cut_off() -> None:
+    if current.is_forked:
+        where = "in a child process, such as a data loader's worker"
+    elif lockstep.is_alone:
+        where = "after the script's last line, when the other ranks have left"
+    elif threading.current_thread() is not threading.main_thread() and not _compat.is_in_backward():
+        where = "in a thread other than the main one"
+    else:
+        return
+    raise RuntimeError(
+        f"--shard has spread this tensor over the ranks, so it cannot be read {where}. Do this in the script's main "
+        "thread, or make a whole copy there first: torch.tensor(tensor.detach().cpu().numpy())."
+    )
