@@ -185,7 +185,7 @@ class Agent:
     def _check_devices(self) -> Failure | None:
         try:
             if self._devices:
-                self._devices.variables_for(0, len(self._order.placements))
+                self._devices.variables(len(self._order.placements))
         except LaunchError as error:
             return Failure(2, str(error))
         return None
@@ -223,7 +223,7 @@ class Agent:
             for placement in order.placements:
                 own = {} if order.is_mpirun else self._variables_for(placement) | rank_variables(placement)
                 if self._devices:
-                    own |= self._devices.variables_for(placement.local_rank, placement.local_size)
+                    own |= self._devices.variables(placement.local_size)[placement.local_rank]
                 self._spawn(spawner, environment | own, placement.rank)
         except OSError as error:
             host = order.placements[0].hostname if self._is_one_of_many else None

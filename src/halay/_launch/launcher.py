@@ -82,7 +82,7 @@ def launch(job: Job, output: Output) -> Outcome:
     from halay._launch.visible_devices import HostDevices
 
     if job.devices and job.route is None:  # The ranks would each find too few, as a failure of their own.
-        HostDevices(job.devices, job.placements[0].hostname, {}).variables_for(0, len(job.placements))
+        HostDevices(job.devices, job.placements[0].hostname, {}).variables(len(job.placements))
     mpirun = find_mpirun(job)
     mpi_job = with_mpirun(job, *mpirun)  # What it refuses is refused before any login.
     if job.route and logs_in_by_ssh(job):  # mpirun may wait for ever for a bad host, and doesn't say what is wrong.

@@ -68,7 +68,7 @@ def _complete(environment: dict[str, str], family: str, host: str) -> dict[str, 
         environment |= rank_variables(Placement(rank, size, local_rank, local_size))
     if plan["devices"]:
         devices = HostDevices(VisibleDevices(*plan["devices"]), host, environment)
-        environment |= devices.variables_for(local_rank, local_size)
+        environment |= devices.variables(local_size)[local_rank]
     return environment
 
 

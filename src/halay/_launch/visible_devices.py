@@ -27,16 +27,17 @@ class HostDevices:
         first = self._listed.partition(",")[0].strip()
         return 0 if not first or _NO_DEVICE.fullmatch(first) else len(self._parse(self._listed))
 
-    def variables_for(self, local_rank: int, local_size: int) -> dict[str, str]:
+    def variables(self, local_size: int) -> list[dict[str, str]]:
+        """By local rank."""
         if self._if_any:
             if not (gpus := self.count_gpus()):
-                return {}
+                return [{}] * local_size
             if gpus < local_size:
                 raise LaunchError(
                     f"{self._host} has {gpus} GPU{'s' * (gpus > 1)} for {local_size} ranks, and each rank needs its "
                     f"own. Start fewer ranks there, or put {self.variable}= before the command to use the cores."
                 )
-        return {self.variable: self.for_ranks(local_size)[local_rank]}
+        return [{self.variable: device} for device in self.for_ranks(local_size)]
 
     def for_ranks(self, count: int) -> list[str]:
         """By local rank."""
