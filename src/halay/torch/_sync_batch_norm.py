@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from halay._api.basics import rank, size
 from halay._api.calls import Preparing
@@ -40,22 +39,35 @@ class SyncBatchNorm(BatchNorm):
     def _normalise_across_ranks(self, input: Tensor) -> Tensor:
         with Preparing(Kind.ALLREDUCE, None, global_process_set):
             self._check_input_dim(input)
-        with torch.no_grad():
-            count, mean, variance = _joint_statistics(input)
-            if self.training and self.track_running_stats:
-                self._track(mean, variance * (count / (count - 1)))
-        output: Tensor = _Normalise.apply(input, self.weight, self.bias, mean, variance, count, self.eps)
-        return output
-
-    def _track(self, mean: Tensor, variance: Tensor) -> None:
-        batches = self.num_batches_tracked
         momentum: Any = self.momentum
+        is_tracking = self.training and self.track_running_stats
+        batches = self.num_batches_tracked if is_tracking else None
+        if momentum is None:
+            momentum = 0.0 if batches is None else (batches + 1).double().reciprocal()
+        running = (self.running_mean, self.running_var) if is_tracking else (None, None)
+        output = batch_norm(input, *running, self.weight, self.bias, momentum, self.eps)
         if batches is not None:
             batches.add_(1)
-            momentum = batches.to(mean.dtype).reciprocal() if momentum is None else momentum
-        for running, value in ((self.running_mean, mean), (self.running_var, variance)):
-            if running is not None:
-                running.copy_(running.to(value.dtype).lerp(value, 0.0 if momentum is None else momentum))
+        return output
+
+
+def batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    momentum: Any,
+    eps: float,
+) -> Tensor:
+    """As `torch.nn.functional.batch_norm` in training, on the rows of all ranks."""
+    with torch.no_grad():
+        count, mean, variance = _joint_statistics(input)
+        for running, value in ((running_mean, mean), (running_var, variance * (count / (count - 1)))):
+            if running is not None:  # Through `data`, since torch's own update doesn't count as a change either.
+                running.data.copy_(running + momentum * (value - running))
+    output: Tensor = _Normalise.apply(input, weight, bias, mean, variance, count, eps)
+    return output
 
 
 class _Normalise(torch.autograd.Function):
@@ -73,24 +85,29 @@ class _Normalise(torch.autograd.Function):
         ctx.save_for_backward(input, weight, mean, variance)
         ctx.count, ctx.eps = count, eps
         weight, bias = (None if value is None else value.to(mean.dtype) for value in (weight, bias))
-        return torch.nn.functional.batch_norm(input.to(mean.dtype), mean, variance, weight, bias, eps=eps).to(
+        return torch.batch_norm(input.to(mean.dtype), weight, bias, mean, variance, False, 0.0, eps, False).to(
             input.dtype
         )
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         input, weight, mean, variance = ctx.saved_tensors
+        input, grad = input.to(mean.dtype), grad.to(mean.dtype)
         axes, per_channel = _axes(input), (-1, *[1] * (input.dim() - 2))
+        if torch.is_grad_enabled():  # For a second derivative, autograd must see how the statistics came about.
+            centred = input - (_sum_over_ranks(input.sum(axes)) / ctx.count).to(mean.dtype).view(per_channel)
+            variance = (_sum_over_ranks(centred.square().sum(axes)) / ctx.count).to(mean.dtype)
+        else:
+            centred = input - mean.view(per_channel)
         scale = torch.rsqrt(variance + ctx.eps)
-        normalised = (input - mean.view(per_channel)).mul_(scale.view(per_channel))
-        grad = grad.to(mean.dtype)
         # The parameters' gradients stay local, as every layer's do: the optimizer reduces them.
-        weight_grad, bias_grad = (grad * normalised).sum(axes), grad.sum(axes)
+        weight_grad, bias_grad = (grad * centred).sum(axes) * scale, grad.sum(axes)
         input_grad = None
         if ctx.needs_input_grad[0]:
-            along, offset = _sum_over_ranks(torch.stack([weight_grad, bias_grad])) / ctx.count
-            input_grad = normalised.mul_(-along.view(per_channel)).add_(grad).sub_(offset.view(per_channel))
+            along, offset = (_sum_over_ranks(torch.stack([weight_grad, bias_grad])) / ctx.count).to(mean.dtype)
+            slope = -(along * scale).view(per_channel)
+            input_grad = centred * slope if torch.is_grad_enabled() else centred.mul_(slope)
+            input_grad.add_(grad).sub_(offset.view(per_channel))
             input_grad.mul_((scale if weight is None else scale * weight).view(per_channel))
         _, wants_weight, wants_bias, *_ = ctx.needs_input_grad
         return (input_grad, weight_grad if wants_weight else None, bias_grad if wants_bias else None, *[None] * 4)
@@ -103,7 +120,7 @@ def _joint_statistics(input: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     # An allgather in the form of an allreduce, which also works while other ranks have joined.
     table = torch.zeros((size(), 3, channels), dtype=torch.float64, device=input.device)
     if input.numel():
-        variance, mean = torch.var_mean(input.to(dtype), _axes(input), correction=0)
+        mean, variance = torch.batch_norm_update_stats(input.to(dtype), None, None, 0.0)  # Quicker than var_mean.
         table[rank()] = torch.stack([torch.full_like(table[0, 0], input.numel() // channels), mean, variance])
     counts, means, variances = _sum_over_ranks(table).unbind(1)
     count = counts[:, 0].sum()
@@ -120,4 +137,4 @@ def _axes(input: Tensor) -> list[int]:
 
 
 def _sum_over_ranks(tensor: Tensor) -> Tensor:
-    return differentiable.allreduce_one(tensor, True, None, ReduceOp.Sum, 1.0, 1.0, global_process_set)
+    return differentiable.allreduce_one(tensor, not tensor.requires_grad, None, ReduceOp.Sum, 1.0, 1.0, global_process_set)
