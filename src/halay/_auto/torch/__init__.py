@@ -1,7 +1,39 @@
-"""PyTorch."""
+"""Plain PyTorch scripts."""
 
-from halay._config import Mode
+import functools
+import importlib
+from typing import Any
+
+import torch
+
+from halay._auto.lockstep import lockstep
+from halay._auto.torch import backward, calls
+from halay._auto.torch._compat import intercept_calls
+from halay._config import Mode, usable_cores
+from halay._runtime import current
 
 
 def install(mode: Mode) -> None:
-    pass
+    if mode is Mode.SHARD:
+        importlib.import_module("halay._auto.shard").install()
+    backward.install()
+    intercept_calls(calls.call_module)
+    _refuse_process_groups()
+    threads = torch.get_num_threads()
+
+    def take_all_cores() -> None:
+        if torch.get_num_threads() == threads == max(1, usable_cores() // lockstep.size):
+            torch.set_num_threads(usable_cores())
+
+    lockstep.when_alone(take_all_cores)
+
+
+def _refuse_process_groups() -> None:
+    if not torch.distributed.is_available():
+        return
+
+    @functools.wraps(torch.distributed.init_process_group)
+    def refuse(*args: Any, **kwargs: Any) -> None:
+        current.refuse_if_borrowed("init_process_group()")
+
+    vars(torch.distributed)["init_process_group"] = refuse

@@ -1,0 +1,203 @@
+"""Splits the outermost call of a module that allows it: each rank computes its rows, and all get the result."""
+
+import weakref
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+import halay.torch as hvd
+from halay._auto.ledger import ledger
+from halay._auto.lockstep import lockstep
+from halay._auto.torch import backward, divergence, fingerprints, graph, structure, trees
+from halay._auto.torch._compat import StopRecomputation, is_being_transformed, next_node_number, plain_call
+from halay._auto.torch.axes import Obstacle
+from halay._auto.torch.check import Inconclusive, find_plan
+from halay._auto.torch.memory import Buffers, Generators, buffers_of
+from halay._auto.torch.plan import Call, Plan, own_share
+from halay._auto.torch.policy import policy
+from halay._auto.torch.verdicts import agree, any_rank, describe
+
+# Weights change, and with them what a check can see. So it is repeated after 100 calls, 1,000, and so on.
+_FIRST_REPEAT = 100
+# After so many, a module that keeps surprising is left to its layers.
+_SETBACKS = 8
+_FAILED: Any = object()
+
+
+@dataclass
+class _Case:
+    """What is known of the calls of one module with one signature."""
+
+    plan: Plan | None = None
+    is_refused: bool = False
+    checked_sizes: set[Hashable] = field(default_factory=set)
+    node_types: set[str] = field(default_factory=set)
+    calls: int = 0
+    next_check: int = _FIRST_REPEAT
+    setbacks: int = 0
+
+
+# By the module's id, since a module may define equality.
+_cases: dict[int, dict[Hashable, _Case]] = {}
+
+
+def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """In place of `nn.Module._call_impl`."""
+    if torch.compiler.is_compiling() or not lockstep.can_meet or is_being_transformed():
+        return plain_call(module, *args, **kwargs)
+    if structure.is_keras_layer(module):
+        return structure.call_keras_layer(module, args, kwargs)
+    if structure.is_inside_keras():
+        return plain_call(module, *args, **kwargs)
+    policy.prepare(module)
+    modules = structure.family(module)
+    if not structure.is_worth_splitting(modules):
+        return plain_call(module, *args, **kwargs)
+    return structure.call_with_forward(
+        module, lambda forward, args, kwargs: _forward(Call(modules, forward, args, kwargs)), args, kwargs
+    )
+
+
+def _forward(call: Call) -> Any:
+    if divergence.is_parting():
+        divergence.leave_if_free()
+        return call.run_whole()
+    case = _case_of(call)
+    if not case.is_refused and (obstacle := structure.find_obstacle(call.modules)):
+        _refuse(call, case, obstacle)
+    if case.is_refused:
+        return _run_layers(call)
+    if case.plan is None and structure.is_lazy(call.module):
+        return call.run_whole()
+    needs_check = _meet(call, case)
+    while needs_check is not None:
+        if needs_check and not _check(call, case):
+            break
+        assert case.plan is not None
+        count = call.count_rows(case.plan.inputs)
+        if count is None or count < lockstep.size:
+            break
+        if (result := _run_share(call, case, case.plan, count, is_new=needs_check)) is not _FAILED:
+            return result
+        if case.is_refused:
+            break
+        needs_check = True
+    return _run_layers(call) if case.is_refused else call.run_whole()
+
+
+def _case_of(call: Call) -> _Case:
+    key = id(call.module)
+    if key not in _cases:
+        _cases[key] = {}
+        weakref.finalize(call.module, _cases.pop, key, None)
+    return _cases[key].setdefault(call.signature(), _Case())
+
+
+def _run_layers(call: Call) -> Any:
+    """Each call of a layer is then an outermost one."""
+    args, kwargs = call.arguments
+    return call.forward(*args, **kwargs)
+
+
+def _size_class(call: Call, plan: Plan) -> Hashable:
+    """A model may treat a large batch in another way, and `squeeze()` drops the dimension of a single row."""
+    count = call.count_rows(plan.inputs)
+    return count and (count.bit_length(), count < 2 * lockstep.size)
+
+
+def _meet(call: Call, case: _Case) -> bool | None:
+    """Whether the call needs a check, or None if the ranks don't hold the same."""
+    with ledger.checking():
+        plan, count = case.plan, case.plan and call.count_rows(case.plan.inputs)
+        needs_check = plan is None or count is None
+        if plan and count and count >= lockstep.size:
+            needs_check = case.calls >= case.next_check or _size_class(call, plan) not in case.checked_sizes
+        batch = [fingerprints.of_tensor(each) for each in call.tensors if not policy.is_sharded(each)]
+        batch += [fingerprints.of_number(each) for each in call.outline if isinstance(each, int | float)]
+        weights = structure.fingerprint_weights(call.module, None if plan is None else case.calls)
+        generators = Generators() if plan is None or plan.draws else None
+    notes = lockstep.meet(f"a call of {call.name}", (needs_check, batch, weights, generators and generators.digest))
+    if notes is None:
+        return None
+    needs, batches, all_weights, digests = zip(*notes, strict=True)
+    if (stray := fingerprints.first_stray(batches)) is not None:
+        divergence.part(f"rank {stray} has another batch for {call.name} than rank 0")
+        return None
+    if len(set(map(len, all_weights))) == 1 and (stray := fingerprints.first_stray(all_weights)) is not None:
+        divergence.part(f"rank {stray} has other weights in {call.name} than rank 0")
+        return None
+    if len(set(digests)) > 1:
+        hvd.broadcast_object(Generators()).restore()
+    return any(needs)
+
+
+def _check(call: Call, case: _Case) -> bool:
+    try:
+        with ledger.checking(), lockstep.apart():
+            plan = find_plan(call)
+    except Inconclusive:
+        return False
+    except Obstacle as obstacle:
+        is_late = case.plan is not None and case.calls >= case.next_check
+        warning = f". That showed only after {case.calls} split calls, whose results may be off" * is_late
+        _refuse(call, case, f"{obstacle}{warning}")
+        return False
+    if case.plan and case.plan.inputs == plan.inputs and case.plan.outputs == plan.outputs:
+        for op, sites in case.plan.rules.items():  # The paths that earlier checks took remain known.
+            plan.rules[op] = sites | plan.rules.get(op, {})
+        plan.draws |= case.plan.draws
+        plan.written_buffers = sorted({*plan.written_buffers, *case.plan.written_buffers})
+    elif case.plan:
+        case.checked_sizes.clear()
+        case.setbacks += 1
+    case.plan = plan
+    case.checked_sizes.add(_size_class(call, plan))
+    case.next_check *= 10 if case.calls >= case.next_check else 1
+    backward.register(call.module)
+    return True
+
+
+def _run_share(call: Call, case: _Case, plan: Plan, count: int, is_new: bool) -> Any:
+    """Anything that the check did not see makes every rank undo the call."""
+    share, problem, first_node = own_share(count), "", next_node_number()
+    all_buffers = buffers_of(call.module) if plan.written_buffers else []
+    generators, buffers = Generators(), Buffers([all_buffers[index] for index in plan.written_buffers])
+    with lockstep.apart():
+        try:
+            with ledger.sharing(plan.gain) as busy:
+                parts = plan.take(call.tensors, share)
+                result = plan.run(call, parts, share)
+            results, _ = trees.flatten(result)
+            plan.check_results(results, share)
+            node_types = {type(node).__name__ for node in graph.nodes(results, first_node)}
+            is_drawing = not plan.draws and Generators().digest != generators.digest
+            if is_drawing or not (is_new or node_types <= case.node_types):
+                raise Obstacle("it keeps taking paths that no check has seen")
+        except StopRecomputation:
+            raise
+        except Exception as error:
+            problem = describe(error)
+        if not any_rank(bool(problem)):
+            case.node_types |= node_types
+            case.calls += 1
+            ledger.note_split(call.name)
+            backward.expect(plan.gain, busy[0])
+            return trees.substitute(result, results, plan.gather(results, share))
+        problem = next(filter(None, agree(problem)))
+    generators.restore()
+    buffers.restore()
+    case.setbacks += 1
+    if is_new or case.setbacks > _SETBACKS:
+        _refuse(call, case, problem)
+    return _FAILED
+
+
+def _refuse(call: Call, case: _Case, reason: str) -> None:
+    case.is_refused = True
+    if any(structure.is_worth_splitting([layer]) for layer in call.modules[1:]):
+        ledger.note_unsplit(call.name, reason, "Its layers are split instead")
+    else:
+        ledger.note_unsplit(call.name, reason)
