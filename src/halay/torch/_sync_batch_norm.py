@@ -137,4 +137,6 @@ def _axes(input: Tensor) -> list[int]:
 
 
 def _sum_over_ranks(tensor: Tensor) -> Tensor:
-    return differentiable.allreduce_one(tensor, not tensor.requires_grad, None, ReduceOp.Sum, 1.0, 1.0, global_process_set)
+    if tensor.requires_grad:
+        return differentiable.allreduce([tensor], None, ReduceOp.Sum, 1.0, 1.0, global_process_set)[0]
+    return differentiable.allreduce_one(tensor, True, None, ReduceOp.Sum, 1.0, 1.0, global_process_set)

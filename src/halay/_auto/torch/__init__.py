@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from halay._auto.lockstep import lockstep
-from halay._auto.torch import backward, calls
+from halay._auto.torch import backward, calls, loaders
 from halay._auto.torch._compat import intercept_calls
 from halay._config import Mode, usable_cores
 from halay._runtime import current
@@ -16,6 +16,8 @@ from halay._runtime import current
 def install(mode: Mode) -> None:
     if mode is Mode.SHARD:
         importlib.import_module("halay._auto.shard").install()
+    if mode is Mode.SPLIT_DATA:
+        loaders.install()
     backward.install()
     intercept_calls(calls.call_module)
     _refuse_process_groups()

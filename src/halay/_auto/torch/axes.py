@@ -16,7 +16,7 @@ class Share(NamedTuple):
 
     rows: int
     start: int
-    count: int
+    own: int
 
 
 class Axis(NamedTuple):
@@ -29,9 +29,9 @@ class Axis(NamedTuple):
         """A view that has the rows first."""
         if tensor.shape[self.dim] == rows:
             return tensor.movedim(self.dim, 0)
-        others = self.whole_size(tensor.shape, Share(1, 0, rows))
+        others = tensor.shape[self.dim] // rows
         sizes = (others, rows) if self.is_inner else (rows, others)
-        return tensor.unflatten(self.dim, sizes).movedim(self.dim + self.is_inner, 0)
+        return torch.unflatten(tensor, self.dim, sizes).movedim(self.dim + self.is_inner, 0)
 
     def conceal(self, exposed: Tensor, dims: int) -> Tensor:
         """The reverse, for a tensor of `dims` dimensions."""
@@ -40,12 +40,12 @@ class Axis(NamedTuple):
         return exposed.movedim(0, self.dim + self.is_inner).flatten(self.dim, self.dim + 1)
 
     def take(self, whole: Tensor, share: Share) -> Tensor:
-        return self.conceal(self.expose(whole, share.rows).narrow(0, share.start, share.count), whole.dim())
+        return self.conceal(self.expose(whole, share.rows).narrow(0, share.start, share.own), whole.dim())
 
     def whole_size(self, shape: Sequence[int], share: Share) -> int:
-        if self.dim >= len(shape) or shape[self.dim] % share.count:
+        if self.dim >= len(shape) or shape[self.dim] % share.own:
             raise Obstacle("its tensors don't keep their rows in the same place from call to call")
-        return shape[self.dim] // share.count * share.rows
+        return shape[self.dim] // share.own * share.rows
 
     def whole_shape(self, shape: Sequence[int], share: Share) -> list[int]:
         return [*shape[: self.dim], self.whole_size(shape, share), *shape[self.dim + 1 :]]
@@ -58,19 +58,19 @@ def find(whole: Sequence[int], part: Sequence[int], share: Share, is_inner: bool
     dims = [dim for dim, (a, b) in enumerate(zip(whole, part, strict=False)) if a != b]
     if len(whole) == len(part) and len(dims) == 1:
         others, remainder = divmod(whole[dims[0]], share.rows)
-        if not remainder and part[dims[0]] == others * share.count:
+        if not remainder and part[dims[0]] == others * share.own:
             return Axis(dims[0], is_inner and others > 1)
-    raise Obstacle(f"{what} has shape {tuple(whole)} for {share.rows} rows, and {tuple(part)} for {share.count}")
+    raise Obstacle(f"{what} has shape {tuple(whole)} for {share.rows} rows, and {tuple(part)} for {share.own}")
 
 
 def layout_of(tensor: Tensor) -> tuple[int, ...]:
     """The dimensions from the outermost in memory. Random numbers are drawn in that order, and `view` depends on it."""
     if tensor.is_contiguous():
         return tuple(range(tensor.dim()))
-    return tuple(sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim)))
+    return tuple(sorted(range(tensor.dim()), key=lambda dim: -tensor.stride()[dim]))
 
 
 def allocate(like: Tensor, shape: Sequence[int], layout: Sequence[int]) -> Tensor:
     if len(layout) != len(shape):
         raise Obstacle("its tensors don't keep their number of dimensions from call to call")
-    return torch.empty_permuted(shape, layout, dtype=like.dtype, device=like.device)
+    return torch.empty_permuted(list(shape), list(layout), dtype=like.dtype, device=like.device)

@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 import halay.torch as hvd
 from halay._auto.ledger import ledger
 from halay._auto.lockstep import lockstep
-from halay._auto.torch import divergence, exchange, fingerprints, graph
+from halay._auto.torch import divergence, exchange, fingerprints, graph, loaders
 from halay._auto.torch._compat import gradient_hooks, has_gradient_hooks, is_being_transformed
 from halay._auto.torch.policy import policy
 from halay.torch._compat import runs_eagerly
@@ -25,10 +25,8 @@ _BACKWARD_TO_FORWARD = 3
 
 # The ranks' graphs may differ in ops that a size decides on, so the order of a walk would not do.
 _numbers = WeakIdKeyDictionary()
-_counter = itertools.count()
+_counter, _turns = itertools.count(), itertools.count()
 _gain, _forward_seconds = 1.0, 0.0
-# With --split-data: what this rank's loss counts for, where the mean over the ranks is 1. None for the same batch.
-weigh: Callable[[], float | None] = lambda: None  # noqa: E731
 
 
 def install() -> None:
@@ -66,48 +64,60 @@ def _averaging(plain: Callable[..., Any], seeds_name: str, finish: Callable[...,
         global _forward_seconds
         roots = given[roots_name] = _as_tuple(given[roots_name])
         seeds = _as_tuple(given.get(seeds_name)) or (None,) * len(roots)
-        with ledger.checking():
-            nodes = graph.nodes(roots)
-            leaves = [leaf for leaf in graph.leaves(nodes) if not policy.is_sharded(leaf)]
-            leaves.sort(key=lambda leaf: _numbers.get(leaf, math.inf))
-        weight = weigh() if leaves and leaves[0] in _numbers else None
-        is_shared = (leaves and leaves[0] in _numbers) or any(map(exchange.crosses_ranks, nodes))
-        if weight is not None:  # Any other leaf, such as an input, is this rank's own.
-            leaves = [leaf for leaf in leaves if leaf in _numbers or isinstance(leaf, nn.Parameter)]
-        del nodes
-        if not is_shared or not _meet([*roots, *seeds] if weight is None else [], leaves):
+        if not isinstance(given.get("inputs"), dict | None):  # It may be a generator.
+            given["inputs"] = _as_tuple(given["inputs"])
+        if (leaves := _shared_leaves(roots)) is None or not _meet([*roots, *seeds], leaves):
             return plain(**given)
-        if weight is None and divergence.is_parting():
-            weight = float(lockstep.size * lockstep.is_leader)
-        elif weight is not None and finish is _average_results:
-            return plain(**given)
-        if weight not in (None, 1.0):
-            given[seeds_name] = [_weighted(root, seed, weight) for root, seed in zip(roots, seeds, strict=True)]
         limit, _forward_seconds = _BACKWARD_TO_FORWARD * _forward_seconds, 0.0
+        weight = lockstep.size * lockstep.is_leader if divergence.is_parting() else 1.0
+        if finish is _average_leaves and loaders.weight is not None:
+            weight = loaders.weight
+        if weight != 1:
+            given[seeds_name] = [_weighted(root, seed, weight) for root, seed in zip(roots, seeds, strict=True)]
+
+        def differentiate() -> Any:
+            with ledger.sharing(_gain, limit):
+                return plain(**given)
+
         # A GPU's nodes would run on another thread, which cannot meet, and in no fixed order with the CPU's.
         with torch.autograd.set_multithreading_enabled(False):
-            result = finish(lambda: _timed(plain, given, limit), leaves)
-        return result
+            return finish(differentiate, leaves, given.get("inputs"))
 
     return averaging
 
 
-def _timed(plain: Callable[..., Any], given: dict[str, Any], limit: float) -> Any:
-    with ledger.sharing(_gain, limit):
-        return plain(**given)
+def _shared_leaves(roots: Sequence[Any]) -> list[Tensor] | None:
+    """Those to average, in the same order on every rank. None if the graph has nothing to do with other ranks."""
+    with ledger.checking():
+        nodes = graph.nodes(roots)
+        leaves = [leaf for leaf in graph.leaves(nodes) if not policy.is_sharded(leaf)]
+        leaves.sort(key=lambda leaf: _numbers.get(leaf, math.inf))
+        if not (leaves and leaves[0] in _numbers) and not any(map(exchange.crosses_ranks, nodes)):
+            return None
+        # With --split-data, any other leaf is taken for an input, which is this rank's own.
+        return leaves if loaders.weight is None else [leaf for leaf in leaves if isinstance(leaf, nn.Parameter)]
 
 
 def _meet(losses: Sequence[Any], leaves: list[Tensor]) -> bool:
     """The loss shows whether the labels, and all else after the model call, are the same on every rank."""
     with ledger.checking():
-        note = [fingerprints.of_tensor(each) for each in losses if isinstance(each, Tensor)]
+        if loaders.weight is None:
+            note = [fingerprints.of_tensor(each) for each in losses if isinstance(each, Tensor)]
+        else:
+            note = [fingerprints.of_sample(leaf) for leaf in leaves[next(_turns) % max(1, len(leaves)) :][:1]]
     notes = lockstep.meet(f"backward() for {len(leaves)} tensors of {sum(map(Tensor.numel, leaves))} numbers", note)
     if notes is not None and not divergence.is_parting() and (stray := fingerprints.first_stray(notes)) is not None:
-        divergence.part(f"rank {stray} has another loss than rank 0")
+        if loaders.weight is None:
+            divergence.part(f"rank {stray} has another loss than rank 0")
+        else:
+            lockstep.disband(
+                f"rank {stray} has other weights than rank 0. With --split-data each rank has its own training loss, "
+                "so a learning rate must not depend on that. With --auto it may"
+            )
     return not lockstep.is_alone
 
 
-def _average_leaves(run: Callable[[], None], leaves: list[Tensor]) -> None:
+def _average_leaves(run: Callable[[], None], leaves: list[Tensor], inputs: Any) -> None:
     """What has accumulated before is the same on every rank, so averaging leaves it as it is."""
     with contextlib.ExitStack() as hooks:
         unhooked = []
@@ -124,11 +134,18 @@ def _average_leaves(run: Callable[[], None], leaves: list[Tensor]) -> None:
             leaf.grad = _average(leaf.grad)
 
 
-def _average_results(run: Callable[[], Any], leaves: list[Tensor]) -> Any:
+def _average_results(run: Callable[[], Any], leaves: list[Tensor], inputs: Any) -> Any:
+    def average(source: Any, gradient: Tensor | None) -> Tensor | None:
+        if loaders.weight is None:
+            return _average(gradient)
+        if gradient is None or not isinstance(source, nn.Parameter):
+            return gradient
+        return _average(gradient * loaders.weight)
+
     results = run()
     if isinstance(results, dict):
-        return dict(zip(results, map(_average, results.values()), strict=True))
-    return tuple(map(_average, results))
+        return {name: average(inputs[name], gradient) for name, gradient in results.items()}
+    return tuple(map(average, _as_tuple(inputs), results))
 
 
 def _average(gradient: Tensor | None) -> Tensor | None:

@@ -11,7 +11,7 @@ from torch import nn
 import halay.torch as hvd
 from halay._auto.ledger import ledger
 from halay._auto.lockstep import lockstep
-from halay._auto.torch import backward, divergence, fingerprints, graph, structure, trees
+from halay._auto.torch import backward, divergence, fingerprints, graph, loaders, structure, trees
 from halay._auto.torch._compat import StopRecomputation, is_being_transformed, next_node_number, plain_call
 from halay._auto.torch.axes import Obstacle
 from halay._auto.torch.check import Inconclusive, find_plan
@@ -65,6 +65,12 @@ def _forward(call: Call) -> Any:
     if divergence.is_parting():
         divergence.leave_if_free()
         return call.run_whole()
+    if loaders.weight is not None and (torch.is_grad_enabled() or loaders.is_in_loop()):
+        return _run_own_batch(call)
+    if loaders.weight is not None:
+        _adopt_buffers(call)
+        if lockstep.is_alone:
+            return call.run_whole()
     case = _case_of(call)
     if not case.is_refused and (obstacle := structure.find_obstacle(call.modules)):
         _refuse(call, case, obstacle)
@@ -88,6 +94,22 @@ def _forward(call: Call) -> Any:
     return _run_layers(call) if case.is_refused else call.run_whole()
 
 
+def _run_own_batch(call: Call) -> Any:
+    backward.register(call.module)
+    gain = lockstep.size if loaders.is_in_loop() else 1
+    with ledger.sharing(gain) as busy:
+        result = call.run_whole()
+    backward.expect(gain, busy[0])
+    return result
+
+
+def _adopt_buffers(call: Call) -> None:
+    """Each rank's batch norms have tracked its own shares. An evaluation uses rank 0's, which a checkpoint holds."""
+    if (buffers := buffers_of(call.module)) and lockstep.meet(f"an evaluation of {call.name}") is not None:
+        for handle in [hvd.broadcast_async_(buffer.data, 0) for buffer in buffers]:
+            hvd.synchronize(handle)
+
+
 def _case_of(call: Call) -> _Case:
     key = id(call.module)
     if key not in _cases:
@@ -103,9 +125,9 @@ def _run_layers(call: Call) -> Any:
 
 
 def _size_class(call: Call, plan: Plan) -> Hashable:
-    """A model may treat a large batch in another way, and `squeeze()` drops the dimension of a single row."""
+    """A model may treat a large batch in another way."""
     count = call.count_rows(plan.inputs)
-    return count and (count.bit_length(), count < 2 * lockstep.size)
+    return count and count.bit_length()
 
 
 def _meet(call: Call, case: _Case) -> bool | None:
@@ -124,7 +146,8 @@ def _meet(call: Call, case: _Case) -> bool | None:
         return None
     needs, batches, all_weights, digests = zip(*notes, strict=True)
     if (stray := fingerprints.first_stray(batches)) is not None:
-        divergence.part(f"rank {stray} has another batch for {call.name} than rank 0")
+        if loaders.weight is None:
+            divergence.part(f"rank {stray} has another batch for {call.name} than rank 0")
         return None
     if len(set(map(len, all_weights))) == 1 and (stray := fingerprints.first_stray(all_weights)) is not None:
         divergence.part(f"rank {stray} has other weights in {call.name} than rank 0")
@@ -141,7 +164,7 @@ def _check(call: Call, case: _Case) -> bool:
     except Inconclusive:
         return False
     except Obstacle as obstacle:
-        is_late = case.plan is not None and case.calls >= case.next_check
+        is_late = case.calls >= case.next_check > 1
         warning = f". That showed only after {case.calls} split calls, whose results may be off" * is_late
         _refuse(call, case, f"{obstacle}{warning}")
         return False
@@ -155,7 +178,8 @@ def _check(call: Call, case: _Case) -> bool:
         case.setbacks += 1
     case.plan = plan
     case.checked_sizes.add(_size_class(call, plan))
-    case.next_check *= 10 if case.calls >= case.next_check else 1
+    is_soon = plan.is_provisional and case.calls < _FIRST_REPEAT
+    case.next_check = max(1, 4 * case.calls) if is_soon else max(_FIRST_REPEAT, 10 * case.calls)
     backward.register(call.module)
     return True
 
@@ -167,7 +191,7 @@ def _run_share(call: Call, case: _Case, plan: Plan, count: int, is_new: bool) ->
     generators, buffers = Generators(), Buffers([all_buffers[index] for index in plan.written_buffers])
     with lockstep.apart():
         try:
-            with ledger.sharing(plan.gain) as busy:
+            with ledger.sharing(plan.gain) as busy, policy.trying():
                 parts = plan.take(call.tensors, share)
                 result = plan.run(call, parts, share)
             results, _ = trees.flatten(result)
@@ -197,6 +221,8 @@ def _run_share(call: Call, case: _Case, plan: Plan, count: int, is_new: bool) ->
 
 def _refuse(call: Call, case: _Case, reason: str) -> None:
     case.is_refused = True
+    if call.is_short() and any(other.calls for cases in list(_cases.values()) for other in cases.values()):
+        return  # The last batch of an epoch is not worth a word.
     if any(structure.is_worth_splitting([layer]) for layer in call.modules[1:]):
         ledger.note_unsplit(call.name, reason, "Its layers are split instead")
     else:

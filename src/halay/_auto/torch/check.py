@@ -16,7 +16,7 @@ from torch import Tensor
 import halay.torch as hvd
 from halay._auto.lockstep import lockstep
 from halay._auto.torch import axes, comparison, exchange, graph, trees
-from halay._auto.torch._compat import is_compiled, is_ordinary
+from halay._auto.torch._compat import is_compiled, is_ordinary, unobserved
 from halay._auto.torch.axes import Obstacle, Share
 from halay._auto.torch.memory import Buffers, Generators, PythonState, buffers_of
 from halay._auto.torch.plan import Call, Dims, Plan, own_share
@@ -43,6 +43,7 @@ class _Outline(NamedTuple):
     trace: Trace
     results: list[tuple[tuple[int, ...], tuple[int, ...]]]  # The shape and the layout of each.
     has_gradients: bool
+    has_idle_weights: bool
     seconds: float
 
 
@@ -139,7 +140,7 @@ class _Trial:
         seconds = 0.0 if self.is_reduced else self._time(lambda: call.forward(*args, **kwargs))
         while 0 < seconds < _QUICK_SECONDS and (again := self._time(lambda: call.forward(*args, **kwargs))) < seconds:
             seconds = again
-        return _Outline(watcher.trace, forms, has_gradients, seconds)
+        return _Outline(watcher.trace, forms, has_gradients, self._whole.has_idle_weights, seconds)
 
     def _run_share(self, plan: Plan, outline: _Outline, share: Share, inner: tuple[str, ...], merged: set[str]) -> Plan:
         call, inputs = self._call, self._inputs()
@@ -149,7 +150,7 @@ class _Trial:
         with self._undone((args, kwargs), watcher.undo) as effects:
             problem = ""
             try:
-                with joint_batch_norm():
+                with joint_batch_norm(watcher.adopt):
                     results, others = trees.flatten(watcher.call(call.forward, args, kwargs))
                 if len(results) != len(outline.results):
                     raise Obstacle("the number of its results depends on the rows")
@@ -176,6 +177,7 @@ class _Trial:
         if watcher.draws and any(map(is_compiled, call.modules)):
             raise Obstacle("compiled code draws its random numbers in a way that a share cannot repeat")
         plan.rules, plan.draws, plan.written_buffers = watcher.rules(), watcher.draws, effects.written_buffers
+        plan.is_provisional = outline.has_idle_weights
         return plan
 
     def _with_gain(self, plan: Plan, whole_seconds: float, share: Share) -> Plan:
@@ -209,10 +211,11 @@ class _Trial:
         generators, buffers, state = Generators(), Buffers(self._buffers), PythonState(self._call.modules, arguments)
         try:
             with contextlib.ExitStack() as quiet:
+                quiet.enter_context(policy.trying())
                 quiet.enter_context(contextlib.redirect_stdout(printed))
                 quiet.enter_context(warnings.catch_warnings(action="ignore"))
                 # An enclosing checkpoint counts the tensors that are saved.
-                quiet.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved))
+                quiet.enter_context(torch.autograd.graph.saved_tensors_hooks(_detach, lambda saved: saved))
                 if "torch._dynamo" in sys.modules and any(map(is_compiled, self._call.modules)):
                     quiet.enter_context(torch.compiler.set_stance("force_eager"))
                 yield effects
@@ -222,6 +225,11 @@ class _Trial:
             buffers.restore()
             generators.restore()
             torch.clear_autocast_cache()
+
+
+def _detach(tensor: Tensor) -> Tensor:
+    with unobserved():
+        return tensor.detach()
 
 
 def _raise_first(problems: list[str], kind: type[Obstacle]) -> None:

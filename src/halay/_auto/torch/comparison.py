@@ -1,6 +1,7 @@
 """What a call has produced, and whether two runs differ by more than rounding."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -27,6 +28,7 @@ class Outcome:
         self._buffers = [sample(buffer).clone() for buffer in buffers]
         self._generators = Generators().digest
         self._gradients: list[Tensor] = []
+        self.has_idle_weights = False
         self._tolerance = max(map(_tolerance, (*results, *buffers)), default=0.0)
 
     def add_gradients(self, results: list[Tensor], sources: list[Tensor], is_averaged: bool = False) -> None:
@@ -44,6 +46,7 @@ class Outcome:
             raise
         except RuntimeError as error:
             raise Obstacle(f"its gradients cannot be checked: {str(error).partition('.')[0]}") from None
+        self.has_idle_weights = any(each is not None and not each.to_dense().any() for each in found)
         samples = [
             torch.zeros_like(sample(source)) if gradient is None else sample(gradient.to_dense()).clone()
             for source, gradient in zip(sources, found, strict=True)
@@ -88,7 +91,7 @@ def _noise(like: Tensor, generator: torch.Generator) -> Tensor:
 def _size(tensor: Tensor) -> float:
     """The root of the mean square."""
     wide = tensor.to(torch.promote_types(tensor.dtype, torch.float32))
-    return float(wide.norm()) / max(1, tensor.numel()) ** 0.5
+    return float(wide.norm()) / math.sqrt(max(1, tensor.numel()))
 
 
 def _is_close(whole: Tensor, split: Tensor, tolerance: float, floor: float) -> bool:

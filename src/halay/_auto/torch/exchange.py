@@ -38,8 +38,8 @@ def take(whole: Tensor, axis: Axis, share: Share) -> Tensor:
 
 def gather(part: Tensor, axis: Axis, share: Share, layout: Sequence[int] | None = None) -> Tensor:
     """The result is no view, so the script may change or detach it in place."""
-    is_plain = axis.dim == 0 and part.shape[0] == share.count
-    rows: Tensor = _Gather.apply(part if is_plain else axis.expose(part, share.count))
+    is_plain = axis.dim == 0 and part.shape[0] == share.own
+    rows: Tensor = _Gather.apply(part if is_plain else axis.expose(part, share.own))
     whole = rows if is_plain else axis.conceal(rows, part.dim())
     if layout is None or (is_plain and list(layout) == list(range(part.dim()))):
         return whole
@@ -51,7 +51,7 @@ def crosses_ranks(node: Any) -> bool:
 
 
 def _own_rows(whole: Tensor, axis: Axis, share: Share) -> Tensor:
-    part = whole.narrow(axis.dim, share.start, share.count)
+    part = whole.narrow(axis.dim, share.start, share.own)
     return part if part.is_contiguous() else part.clone()  # The model may call view() on it.
 
 
@@ -68,7 +68,7 @@ class _Take(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, whole: Tensor, axis: Axis, share: Share) -> Tensor:
         ctx.axis, ctx.share = axis, share
-        return whole.narrow(axis.dim, share.start, share.count).clone()
+        return whole.narrow(axis.dim, share.start, share.own).clone()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:

@@ -68,7 +68,7 @@ class PythonState:
             # torch's own layers keep only what they derive from their weights.
             label = "" if type(module).__module__.startswith("torch.nn.") else f"{type(module).__name__}'s attributes"
             self._note(vars(module), label, 1 if policy.is_spread else _DEPTH)
-            for holder, name in outer_variables(type(module)):
+            for holder, name in outer_variables(module):
                 self._note(holder, f"the variable {name}", 0)
                 self._note(read_variable(holder, name), f"the variable {name}", _DEPTH)
 
@@ -111,10 +111,16 @@ def read_variable(holder: Any, name: str) -> Any:
     return holder.get(name) if isinstance(holder, dict) else next(iter(_contents(holder)), None)
 
 
+def outer_variables(module: nn.Module) -> list[tuple[Any, str]]:
+    """The globals and cells that its methods name, and the functions they call. Libraries are left out."""
+    functions = [value for value in vars(module).values() if isinstance(value, types.FunctionType)]
+    return _outer_variables(module.__class__.__mro__, *functions)
+
+
 @functools.lru_cache(maxsize=1024)
-def outer_variables(kind: type) -> list[tuple[Any, str]]:
-    """The globals and cells that a class's methods name, and the functions they call. Libraries are left out."""
-    functions = [value for base in kind.__mro__ for name, value in vars(base).items() if name != "__init__"]
+def _outer_variables(classes: tuple[type, ...], *attached: Any) -> list[tuple[Any, str]]:
+    functions = [value for base in classes for name, value in vars(base).items() if name != "__init__"]
+    functions += attached
     found: dict[tuple[int, str], tuple[Any, str]] = {}
     for function in functions:
         function = getattr(function, "__func__", function) if isinstance(function, staticmethod) else function

@@ -46,9 +46,9 @@ class Call:
             settings += kind, module.training, len(hooks_of(module))
             if not kind.__module__.startswith("torch.nn."):
                 settings += map(_coarse, own_attributes(module))
-                settings += (_coarse(read_variable(holder, name)) for holder, name in outer_variables(kind))
+                settings += (_coarse(read_variable(holder, name)) for holder, name in outer_variables(module))
         forms = [
-            (each.dtype, each.device, each.requires_grad, is_ordinary(each) and tuple(size == 1 for size in each.shape))
+            (each.dtype, each.device, each.requires_grad, is_ordinary(each) and tuple(map(_thinness, each.shape)))
             for each in self.tensors
         ]
         modes = torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")
@@ -70,6 +70,9 @@ class Call:
                     seen.add(dims)
                     yield dims
 
+    def is_short(self) -> bool:
+        return any(1 < (self.count_rows(dims) or 0) < 2 * lockstep.size for dims in itertools.islice(self.guesses(), 1))
+
     def count_rows(self, dims: Dims) -> int | None:
         counts = {tensor.shape[dim] for tensor, dim in zip(self.tensors, dims, strict=True) if dim is not None}
         return counts.pop() if len(counts) == 1 else None
@@ -83,6 +86,7 @@ class Plan:
     rules: dict[Any, dict[Site, Rule | None]] = field(default_factory=dict)
     draws: bool = False
     written_buffers: list[int] = field(default_factory=list)
+    is_provisional: bool = False  # Some weight had no effect yet, so the check could not see all.
     gain: float = 1.0  # How many times as long the whole batch takes as a share.
 
     def take(self, tensors: list[Tensor], share: Share) -> list[Tensor]:
@@ -118,7 +122,12 @@ def own_share(count: int) -> Share:
     return Share(count, *rows.share(count, lockstep.rank, lockstep.size))
 
 
-def _coarse(value: Any) -> Hashable:
+def _thinness(size: int) -> int:
+    """A dimension of one broadcasts. So may that of a share with a single row, which `squeeze()` also drops."""
+    return (size == 1) + (size < 2 * lockstep.size)
+
+
+def _coarse(value: Any) -> object:
     """A switch counts with its value. A number, which may change in every step, counts with its magnitude."""
     if value is None or isinstance(value, bool | type):
         return value

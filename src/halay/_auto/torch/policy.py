@@ -1,8 +1,8 @@
 """What `--shard` changes about splitting by rows."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor, nn
 
@@ -15,8 +15,8 @@ class Policy:
     prepare: Callable[[nn.Module], None] = lambda module: None
     # Such a tensor differs between ranks by design, and its gradient is averaged elsewhere.
     is_sharded: Callable[[Tensor], bool] = lambda tensor: False
-    # Such a hook doesn't care which rows it sees.
-    is_transparent_hook: Callable[[Any], bool] = lambda hook: False
+    # Around a call that may be undone: a check, or one on a share of the rows. In it, an Obstacle may be raised.
+    trying: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
 
 
 policy = Policy()

@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -43,8 +43,8 @@ class Draw(NamedTuple):
             layout = self.layout if len(self.layout) == value.dim() else range(value.dim())
             whole = axes.allocate(value, axis.whole_shape(value.shape, share), layout)
             if index or not is_unread:  # Any valid values will do for the other rows.
-                rows, own = axis.expose(whole, share.rows), axis.expose(value, share.count)
-                rows.copy_(own[:1].expand_as(rows)).narrow(0, share.start, share.count).copy_(own)
+                rows, own = axis.expose(whole, share.rows), axis.expose(value, share.own)
+                rows.copy_(own[:1].expand_as(rows)).narrow(0, share.start, share.own).copy_(own)
             return whole
 
         given = [(formal, widen(n, formal, value)) for n, (formal, value, _) in enumerate(arguments(op, args, kwargs))]
@@ -127,7 +127,7 @@ class Replay(Region):
 
 
 @contextlib.contextmanager
-def joint_batch_norm() -> Iterator[None]:
+def joint_batch_norm(on_result: Callable[[Tensor], None] = lambda result: None) -> Iterator[None]:
     """Only for the time of a call, since TorchScript could not compile the replacement."""
     plain, thread = torch.nn.functional.batch_norm, threading.get_ident()
 
@@ -144,7 +144,9 @@ def joint_batch_norm() -> Iterator[None]:
         if not training or threading.get_ident() != thread:
             return plain(input, running_mean, running_var, weight, bias, training, momentum, eps)
         with unobserved():
-            return batch_norm(input, running_mean, running_var, weight, bias, momentum, eps)
+            result = batch_norm(input, running_mean, running_var, weight, bias, momentum, eps)
+            on_result(result)
+            return result
 
     torch.nn.functional.batch_norm = joint
     try:

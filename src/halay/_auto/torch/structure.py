@@ -46,7 +46,7 @@ def find_obstacle(modules: list[nn.Module]) -> str:
     for module in modules[1:]:
         for hook in hooks_of(module):
             is_torchs = str(getattr(hook, "__module__", "")).startswith(("torch.nn.utils", "torch.nn.modules.lazy"))
-            if not is_torchs and not policy.is_transparent_hook(hook):
+            if not is_torchs:
                 return f"a hook watches its {type(module).__name__}"
     return ""
 
@@ -86,7 +86,7 @@ def call_with_forward(module: nn.Module, run: Callable[..., Any], args: tuple[An
 
 def is_keras_layer(module: nn.Module) -> bool:
     """Keras's layers are modules on its torch back end. They are split where its other back ends are."""
-    return _is_keras_class(type(module))
+    return _has_keras_layer(type(module).__mro__)
 
 
 def is_inside_keras() -> bool:
@@ -103,5 +103,5 @@ def call_keras_layer(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str,
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_keras_class(kind: type) -> bool:
-    return any(base.__name__ == "Layer" and base.__module__.startswith("keras.") for base in kind.__mro__)
+def _has_keras_layer(classes: tuple[type, ...]) -> bool:
+    return any(base.__name__ == "Layer" and base.__module__.startswith("keras.") for base in classes)

@@ -12,6 +12,7 @@ from halay._auto.torch import axes
 from halay._auto.torch._compat import StorageWeakRef, arguments, is_ordinary, op_name, unobserved
 from halay._auto.torch.axes import Axis, Obstacle, Share
 from halay._auto.torch.memory import Generators
+from halay._auto.torch.policy import policy
 from halay._auto.torch.rules import Combine, Draw, Region, Rule, Site, can_draw_for_all
 
 _NOT_RUN: Any = object()
@@ -39,7 +40,8 @@ class _Watcher(Region):
         self._writable = {StorageWeakRef(buffer.untyped_storage()) for buffer in buffers}
         self._overwritten: list[tuple[Tensor, Tensor]] = []
         self._generators: list[tuple[torch.Generator, Tensor]] = []
-        self._exports = self._is_stepping = False
+        self._methods: set[str] = set()
+        self._is_stepping = False
 
     def undo(self) -> str:
         """Returns an obstacle, if there is one."""
@@ -51,12 +53,13 @@ class _Watcher(Region):
             "it uses activation checkpointing": self.is_recomputed,
             "it changes an argument or a weight in place": self._overwritten,
             "it draws from a generator of its own": self._generators,
-            "it takes values out of PyTorch, with tolist() or numpy()": self._exports,
+            "it takes values out of PyTorch, with tolist() or numpy()": self._methods & {"tolist", "numpy"},
+            "it puts a hook on a gradient": "register_hook" in self._methods and not policy.is_spread,
         }
         return next((text for text, is_there in obstacles.items() if is_there), "")
 
     def call(self, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with self._noticing("tolist"), self._noticing("numpy"):
+        with self._noticing("tolist"), self._noticing("numpy"), self._noticing("register_hook"):
             return super().call(forward, args, kwargs)
 
     def dispatch(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -81,11 +84,11 @@ class _Watcher(Region):
 
     @contextlib.contextmanager
     def _noticing(self, name: str) -> Iterator[None]:
-        """These read memory with no op."""
-        method = getattr(Tensor, name)
+        """These methods involve no op."""
+        method, is_inherited = getattr(Tensor, name), name not in vars(Tensor)
 
         def notice(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-            self._exports |= not self._is_stepping
+            self._methods.update([] if self._is_stepping else [name])
             with unobserved():
                 return method(tensor, *args, **kwargs)
 
@@ -93,7 +96,7 @@ class _Watcher(Region):
         try:
             yield
         finally:
-            delattr(Tensor, name)
+            delattr(Tensor, name) if is_inherited else setattr(Tensor, name, method)
 
 
 class WholeWatcher(_Watcher):
@@ -131,11 +134,17 @@ class ShareWatcher(_Watcher):
             for op, sites in self._rules.items()
         }
 
+    def adopt(self, result: Tensor) -> None:
+        """A tensor with rows that was made out of sight."""
+        self._writable.add(_storage(result))
+        self.row_storages.append(_storage(result))
+
     def step(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], key: tuple[Site, int]) -> Any:
         # Sizes decide between some ops, such as view and copy. Comparing the values covers those.
         whole, name = self._trace.get(key), op_name(op)
         inputs = _tensors((*args, *kwargs.values()))
-        rule, found = None, []
+        rule: Rule | None = None
+        found: list[Axis | None] = []
         if whole is not None and len(whole.inputs) != len(inputs):
             raise Obstacle("it loops over the rows")
         if whole is not None:

@@ -1,0 +1,130 @@
+"""`--split-data`: each rank loads its rows of each batch of a `DataLoader`, and the script sees only those."""
+
+import collections
+import copy
+import functools
+import random
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from halay._auto import rows
+from halay._auto.ledger import ledger
+from halay._auto.lockstep import lockstep
+from halay._auto.torch.memory import Generators
+
+# What this rank's last batch counts for, where the mean over the ranks is 1. None without --split-data.
+weight: float | None = None
+# Each loader's twin is kept, since it may have persistent workers.
+_twins: weakref.WeakKeyDictionary[DataLoader[Any], DataLoader[Any]] = weakref.WeakKeyDictionary()
+
+
+def install() -> None:
+    global weight
+    weight, plain = 1.0, DataLoader.__iter__
+
+    @functools.wraps(plain)
+    def iterate(loader: DataLoader[Any]) -> Any:
+        # An evaluation gets whole batches. Its figures are then right, and every rank decides alike on them.
+        if not lockstep.can_meet or not torch.is_grad_enabled() or isinstance(loader.batch_sampler, _Shares):
+            return plain(loader)
+        if isinstance(loader.dataset, IterableDataset) or loader.batch_sampler is None:
+            what = f"The DataLoader of {type(loader.dataset).__name__}"
+            ledger.note_unsplit(what, "it has no indices to deal out", "Every rank loads and computes all of it")
+            return plain(loader)
+        return _Batches(loader, plain)
+
+    DataLoader.__iter__ = iterate  # type: ignore[method-assign]
+
+
+class _Shares:
+    """A batch sampler. Rank 0's decides, so the shares of a batch never overlap."""
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self._batches: Any = loader.batch_sampler
+        self._place = f"the next batch of {type(loader.dataset).__name__}"
+        self.weights: collections.deque[float] = collections.deque()
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        self.weights.clear()
+        batches = iter(self._batches if lockstep.is_leader else ())
+        while True:
+            batch = next(batches, None)
+            notes = lockstep.meet(self._place, batch) if lockstep.can_meet else None
+            if (batch := notes[0] if notes else batch) is None:
+                return
+            if notes is None or len(batch) < lockstep.size:
+                self.weights.append(1.0)
+                yield batch
+            else:
+                start, count = rows.share(len(batch), lockstep.rank, lockstep.size)
+                self.weights.append(count * lockstep.size / len(batch))
+                yield batch[start : start + count]
+
+
+class _Batches:
+    def __init__(self, loader: DataLoader[Any], plain: Callable[[DataLoader[Any]], Any]) -> None:
+        self._name = f"the DataLoader of {type(loader.dataset).__name__}"
+        _randomness.enter()
+        self._close = weakref.finalize(self, _randomness.leave)
+        self._close.atexit = False
+        if loader not in _twins or not loader.persistent_workers:
+            _twins[loader] = copy.copy(loader)
+            vars(_twins[loader]).update(batch_sampler=_Shares(loader), _iterator=None)
+        self._shares: Any = _twins[loader].batch_sampler
+        self._iterator = plain(_twins[loader])
+
+    def __iter__(self) -> "_Batches":
+        return self
+
+    def __len__(self) -> int:
+        return len(self._iterator)
+
+    def __next__(self) -> Any:
+        global weight
+        try:
+            with ledger.sharing(lockstep.size):
+                batch = next(self._iterator)
+        except StopIteration:
+            self._close()
+            raise
+        weight = self._shares.weights.popleft()
+        ledger.note_split(self._name, not lockstep.is_alone)
+        return batch
+
+
+class _Randomness:
+    """In a loop over shares each rank draws numbers of its own. After it they agree again, as `random_split` needs."""
+
+    def __init__(self) -> None:
+        self.loops = 0
+        self._common: tuple[Generators, Any, Any] | None = None
+
+    def enter(self) -> None:
+        self.loops += 1
+        if self.loops == 1:
+            seed = int(torch.randint(2**31, (), device="cpu")) + lockstep.rank
+            self._common = Generators(), random.getstate(), np.random.get_state()
+            for set_seed in (torch.manual_seed, random.seed, np.random.seed):
+                set_seed(seed)
+
+    def leave(self) -> None:
+        self.loops -= 1
+        if not self.loops and self._common:
+            self._common[0].restore()
+            random.setstate(self._common[1])
+            np.random.set_state(self._common[2])
+
+
+_randomness = _Randomness()
+
+
+def is_in_loop() -> bool:
+    return _randomness.loops > 0
