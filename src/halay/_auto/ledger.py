@@ -100,7 +100,8 @@ class Ledger:
             f"Rank 0's time: {self._sharing:.1f} s computing its share, {self._waited:.1f} s exchanging and waiting, "
             f"{self._checking:.1f} s checking, {rest:.1f} s in the rest of the script."
         )
-        lines.append(self._verdict(total, rest))
+        if flag != "--shard":  # That is for a model which one rank could not train at all.
+            lines.append(self._verdict(total, rest))
         return "\n  ".join(lines)
 
     def _verdict(self, total: float, rest: float) -> str:

@@ -8,11 +8,11 @@ it at once. That is FSDP's scheme, applied to operations and not to modules, so 
 def install() -> None:
     # A script that uses JAX gets its refusal from this package too, and may not have PyTorch.
     from halay._auto.lockstep import lockstep
-    from halay._auto.shard import gradients, loading, memory, parameters, saving
+    from halay._auto.shard import compilers, gradients, loading, memory, parameters, saving
 
     lockstep.why_not_alone = (
         "With --shard each rank holds a part of the model, so all ranks must do the same things in the same order. "
         "Seed the script, and let step counts decide in place of the clock."
     )
-    for part in (memory, parameters, gradients, saving, loading):
+    for part in (memory, parameters, gradients, saving, loading, compilers):
         part.install()

@@ -83,6 +83,18 @@ def after_conversion(callback: Callable[[torch.nn.Module], None]) -> None:
     torch.nn.Module._apply = convert_and_call  # type: ignore[method-assign, assignment]
 
 
+def before_scripting(callback: Callable[[torch.nn.Module], None]) -> None:
+    """`torch.jit.script` itself cannot be wrapped, since it looks for names in its caller's frame."""
+    create = torch.jit._recursive.create_script_module
+
+    @functools.wraps(create)
+    def call_and_create(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        callback(module)
+        return create(module, *args, **kwargs)
+
+    vars(torch.jit._recursive)["create_script_module"] = call_and_create
+
+
 def has_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 

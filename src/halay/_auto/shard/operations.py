@@ -10,9 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halay._auto.shard import _compat, reductions
+from halay._auto.shard import _compat, meetings, reductions
 from halay._auto.shard._compat import Operation
-from halay._auto.shard.calls import calls
 from halay._auto.shard.store import Store, own_part
 from halay._auto.shard.tensor import Spread, fills_store, flatten, is_aligned, span, view_in, wrap
 
@@ -46,8 +45,8 @@ def dispatch(operation: Operation, args: tuple[Any, ...], kwargs: Arguments) -> 
         return _compat.apply_to_wrapper(operation, *args, **kwargs)
     if name.startswith(("_foreach_", "_fused_", _UNSCALE)) and isinstance(args[0], list) and len(args[0]) > 1:
         return _one_by_one(operation, given, len(args[0]))
-    for target in _written(operation, given):
-        calls.note_write(target._halay_store)
+    if _written(operation, given):
+        meetings.before_write()
     for way in (_new, _on_pieces, reductions.reduce):
         if (result := way(operation, given)) is not NotImplemented:
             return result
@@ -120,7 +119,7 @@ def _on_pieces(operation: Operation, given: Arguments) -> Any:
         return NotImplemented
     plain = [tensor for tensor in tensors if not isinstance(tensor, Spread)]
     # A rank's own rows, or their gradient, say nothing of the other ranks' pieces.
-    if plain and not (written or calls.do_ranks_agree):
+    if plain and not (written or meetings.do_ranks_agree()):
         return NotImplemented
     if not all(tensor.layout is torch.strided and _broadcasts(tensor, first) for tensor in plain):
         return NotImplemented
@@ -133,7 +132,7 @@ def _on_pieces(operation: Operation, given: Arguments) -> Any:
     store = first._halay_store
     result = operation(**{name: _map(piece, value) for name, value in given.items()})
     if name == _UNSCALE:
-        given["found_inf"].fill_(max(store.meet("the unscaling", given["found_inf"].item())))
+        given["found_inf"].fill_(max(store.exchange("the unscaling", given["found_inf"].item())))
     if written:
         return _returned(result, given, written)
     return _map(lambda piece: wrap(Store(piece, store.count, store.label), first), result)

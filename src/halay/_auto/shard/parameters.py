@@ -1,15 +1,14 @@
 """Spreads each large parameter as soon as a module takes it, so that a model is never whole."""
 
-import functools
 import weakref
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from halay._auto.lockstep import lockstep
-from halay._auto.shard import _compat, memory, operations
+from halay._auto.shard import _compat, meetings, memory, operations
 from halay._auto.shard.tensor import Spread, attributes, spread, whole
+from halay._auto.torch.policy import policy
 
 # Smaller tensors, such as biases, would save less memory than their exchanges cost in time.
 SMALLEST = 2**14
@@ -20,10 +19,11 @@ _kept_whole: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDicti
 
 def install() -> None:
     Spread.dispatch = operations.dispatch
+    policy.is_spread, policy.prepare, policy.trying = True, _prepare, meetings.trying
+    policy.is_sharded = lambda tensor: isinstance(tensor, Spread)
     nn.modules.module.register_module_parameter_registration_hook(_when_registered)
     _compat.after_conversion(_when_converted)
     _guard_data()
-    _keep_from_cudnn()
 
 
 def is_worth_spreading(tensor: Tensor) -> bool:
@@ -31,7 +31,7 @@ def is_worth_spreading(tensor: Tensor) -> bool:
     return is_ordinary and tensor.dtype in _DTYPES and tensor.numel() >= max(SMALLEST, lockstep.size)
 
 
-def prepare(model: nn.Module) -> None:
+def _prepare(model: nn.Module) -> None:
     """Before a call, for what was not registered in the usual way: lazy modules, and those that were unpickled."""
     for module in model.modules():
         for parameter in _compat.own_parameters(module):
@@ -84,7 +84,7 @@ def _become(parameter: nn.Parameter, other: nn.Parameter) -> None:
     try:
         torch.utils.swap_tensors(parameter, other)
     except RuntimeError:  # A view or a graph holds its memory. It stays as it is, and the report counts it.
-        return
+        _kept_whole[id(parameter)] = parameter
 
 
 def _guard_data() -> None:
@@ -94,23 +94,3 @@ def _guard_data() -> None:
         _compat.own_data.__set__(tensor, whole(value) if isinstance(value, Spread) else value)
 
     Tensor.data = property(_compat.own_data.__get__, assign)  # type: ignore[assignment]
-
-
-def _keep_from_cudnn() -> None:
-    """It wants all weights of a recurrent module in one block of memory."""
-
-    def unless_spread(method: Any) -> Any:
-        @functools.wraps(method)
-        def call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            if not any(isinstance(weight, Spread) and weight.is_cuda for weight in module.parameters()):
-                return method(module, *args, **kwargs)
-            before, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
-            try:
-                return method(module, *args, **kwargs)
-            finally:
-                torch.backends.cudnn.enabled = before
-
-        return call
-
-    for owner, name in ((nn.RNNBase, "flatten_parameters"), *((kind, "forward") for kind in (nn.RNN, nn.LSTM, nn.GRU))):
-        setattr(owner, name, unless_spread(getattr(owner, name)))

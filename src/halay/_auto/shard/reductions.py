@@ -34,7 +34,7 @@ def reduce(operation: _compat.Operation, given: dict[str, Any]) -> Any:
     else:
         own = getattr(piece, name)()
         dtype = own.dtype
-    parts = torch.tensor(store.meet(f"the {name}", own.item()), dtype=torch.float64, device="cpu")
+    parts = torch.tensor(store.exchange(f"the {name}", own.item()), dtype=torch.float64, device="cpu")
     if name in _NORMS:
         total = torch.linalg.vector_norm(parts, order) if order else parts.sum()
     elif name == "mean":

@@ -16,7 +16,7 @@ from torch import Tensor
 from halay._auto.effects import single
 from halay._auto.imports import when_imported
 from halay._auto.lockstep import lockstep
-from halay._auto.shard import _compat, store
+from halay._auto.shard import _compat, meetings, store
 from halay._auto.shard.store import Store
 from halay._auto.shard.tensor import Spread, whole
 
@@ -116,7 +116,7 @@ def _streaming(save: Callable[..., None]) -> Callable[..., None]:
 
 def _write_once(what: str, path: Any, write: Callable[[Any], None], help_only: Callable[[Any], None]) -> None:
     """Unlike other writes, this one needs every rank."""
-    store.meet(f"{what} of a spread model")
+    meetings.meet(f"{what} of a spread model")
     if single.can_share():
         single.share(what, write, [path], meanwhile=help_only, otherwise=help_only, is_anywhere=True)
     else:

@@ -1,9 +1,7 @@
 """The memory of a tensor, of which each rank holds one run of elements."""
 
 import itertools
-import threading
 import weakref
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,8 +9,7 @@ from torch import Tensor
 import halay.torch as hvd
 from halay._auto import rows
 from halay._auto.lockstep import lockstep
-from halay._auto.shard import _compat
-from halay._runtime import current
+from halay._auto.shard import meetings
 
 _labels = itertools.count(1)
 living: "weakref.WeakSet[Store]" = weakref.WeakSet()
@@ -25,15 +22,18 @@ class Store:
         self.label = next(_labels) if label is None else label
         living.add(self)
 
-    def meet(self, action: str, note: Any = None) -> list[Any]:
-        return meet(f"{action} of spread tensor #{self.label} ({self.count:,} elements)", note)
+    def meet(self, action: str, note: meetings.Note = (0, 0)) -> list[meetings.Note]:
+        return meetings.meet(f"{action} of spread tensor #{self.label} ({self.count:,} elements)", note)
+
+    def exchange(self, action: str, number: float) -> list[float]:
+        return [each for each, _ in self.meet(action, (number, 0))]
 
     def gather(self, first: int, end: int) -> tuple[Tensor, int]:
         """A copy of at least these elements, and the position of its first."""
         # In a split call each rank may ask for other elements.
         firsts, ends = zip(*self.meet("a use", (first, end)), strict=True)
-        own, _ = self._overlap(min(firsts), max(ends))
-        return hvd.allgather(own), min(firsts)
+        first, end = int(min(firsts)), int(max(ends))
+        return hvd.allgather(self._overlap(first, end)[0]), first
 
     def keep(self, elements: Tensor, first: int) -> None:
         """Take this rank's part of a copy that has been written to."""
@@ -52,28 +52,5 @@ class Store:
         return self.piece[start - own_first : max(end, start) - own_first], start
 
 
-def meet(place: str, note: Any = None) -> list[Any]:
-    _refuse_if_cut_off()
-    notes = lockstep.meet(place, note)
-    if notes is None:
-        raise RuntimeError(f"The other ranks have left. {lockstep.why_not_alone}")
-    return notes
-
-
 def own_part(elements: Tensor) -> Tensor:
     return elements.narrow(0, *rows.share(len(elements), lockstep.rank, lockstep.size))
-
-
-def _refuse_if_cut_off() -> None:
-    if current.is_forked:
-        where = "in a child process, such as a data loader's worker"
-    elif lockstep.is_alone:
-        where = "after the script's last line, when the other ranks have left"
-    elif threading.current_thread() is not threading.main_thread() and not _compat.is_in_backward():
-        where = "in a thread other than the main one"
-    else:
-        return
-    raise RuntimeError(
-        f"--shard has spread this tensor over the ranks, so it cannot be read {where}. Do this in the script's main "
-        "thread, or make a whole copy there first: torch.tensor(tensor.detach().cpu().numpy())."
-    )

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NoReturn
 import torch
 from torch import Tensor
 
-from halay._auto.shard import _compat
+from halay._auto.shard import _compat, meetings
 from halay._auto.shard.store import Store, own_part
 
 _OWN_ATTRIBUTES = ("_halay_store", "_halay_is_expanded", _compat.PARAMETER_MARK)
@@ -36,6 +36,7 @@ class Spread(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
+        meetings.before_write()
         if not isinstance(value, Spread):
             if value.is_meta:
                 raise RuntimeError(
