@@ -120,6 +120,8 @@ def _case_of(call: Call) -> _Case:
 
 def _run_layers(call: Call) -> Any:
     """Each call of a layer is then an outermost one."""
+    if 0 < call.likeliest_rows() < lockstep.size:
+        return call.run_whole()
     args, kwargs = call.arguments
     return call.forward(*args, **kwargs)
 
@@ -221,9 +223,12 @@ def _run_share(call: Call, case: _Case, plan: Plan, count: int, is_new: bool) ->
 
 def _refuse(call: Call, case: _Case, reason: str) -> None:
     case.is_refused = True
-    if call.is_short() and any(other.calls for cases in list(_cases.values()) for other in cases.values()):
+    if 0 < call.likeliest_rows() < 2 * lockstep.size and any(
+        other.calls for cases in list(_cases.values()) for other in cases.values()
+    ):
         return  # The last batch of an epoch is not worth a word.
-    if any(structure.is_worth_splitting([layer]) for layer in call.modules[1:]):
+    has_layers = any(structure.is_worth_splitting([layer]) for layer in call.modules[1:])
+    if has_layers and not 0 < call.likeliest_rows() < lockstep.size:
         ledger.note_unsplit(call.name, reason, "Its layers are split instead")
     else:
         ledger.note_unsplit(call.name, reason)

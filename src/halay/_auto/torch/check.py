@@ -6,7 +6,7 @@ import io
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -22,11 +22,11 @@ from halay._auto.torch.memory import Buffers, Generators, PythonState, buffers_o
 from halay._auto.torch.plan import Call, Dims, Plan, own_share
 from halay._auto.torch.policy import policy
 from halay._auto.torch.rules import joint_batch_norm
-from halay._auto.torch.tracing import ShareWatcher, Trace, WholeWatcher
+from halay._auto.torch.tracing import Coupling, ShareWatcher, Trace, WholeWatcher
 from halay._auto.torch.verdicts import agree, describe
 from halay._diagnosis.presence import presence
 
-_QUICK_SECONDS = 0.005
+_QUICK_SECONDS, _SLOW_SECONDS = 0.02, 0.5
 
 
 class Inconclusive(Exception):
@@ -58,19 +58,27 @@ def find_plan(call: Call) -> Plan:
     guesses = [(dims, call.count_rows(dims) or 0) for dims in call.guesses()]
     if not guesses:
         raise Obstacle("none of its arguments is a tensor with rows")
-    trial, first = None, None
+    reasons = ["its batch has fewer rows than there are ranks"] * (guesses[0][1] < lockstep.size)
+    trial, coupled = None, set()
     for dims, count in guesses:
-        if count < lockstep.size:
+        leading = next(dim for dim in dims if dim is not None)
+        if count < lockstep.size or leading in coupled:
             continue
+        if trial is None and agree(_has_equal_rows(call, dims))[0]:
+            raise Inconclusive  # Equal rows, as in a dummy batch, would hide that they are combined.
         if trial is None or trial.is_reduced:
             trial = _Trial(call, dims, count)
         try:
             return trial.find_plan(dims)
         except Obstacle as obstacle:
-            first = first or str(obstacle)
-    if first is None or guesses[0][1] < lockstep.size:
-        raise Inconclusive
-    raise Obstacle(first)
+            reasons.append(str(obstacle))
+            coupled |= {leading} if isinstance(obstacle, Coupling) else set()
+    raise Obstacle(reasons[0])
+
+
+def _has_equal_rows(call: Call, dims: Dims) -> bool:
+    rows = [each.movedim(dim, 0) for each, dim in zip(call.tensors, dims, strict=True) if dim is not None]
+    return all(bool((each == each[:1]).all()) for each in rows)
 
 
 class _Trial:
@@ -95,15 +103,14 @@ class _Trial:
     def find_plan(self, dims: Dims) -> Plan:
         if isinstance(self._outline, str):
             raise Obstacle(self._outline)
-        rows = [each.movedim(dim, 0) for each, dim in zip(self._tensors, dims, strict=True) if dim is not None]
-        if agree(all(bool((each == each[:1]).all()) for each in rows))[0]:
-            raise Inconclusive  # Equal rows, as in a dummy batch, would hide that they are combined.
-        share, merged = own_share(len(rows[0])), set[str]()
+        count = next(each.shape[dim] for each, dim in zip(self._tensors, dims, strict=True) if dim is not None)
+        share, merged = own_share(count), set[str]()
         for inner in ((), ("results",), ("draws",), ("draws", "results")):
             if merged.issuperset(inner):
                 try:
                     plan = self._run_share(Plan(dims), self._outline, share, inner, merged)
-                    return self._with_gain(plan, self._outline.seconds, share)
+                    plan.gain = self._measure_gain(plan, self._outline.seconds, share)
+                    return plan
                 except _Mismatch as error:
                     mismatch = str(error)
         raise Obstacle(mismatch)
@@ -126,7 +133,9 @@ class _Trial:
         call, watcher, inputs = self._call, WholeWatcher(self._call.modules, self._buffers), self._inputs()
         args, kwargs = call.with_tensors(inputs)
         with self._undone((args, kwargs), watcher.undo) as effects:
+            began = time.monotonic()
             results, others = trees.flatten(watcher.call(call.forward, args, kwargs))
+            seconds = time.monotonic() - began
             self._whole = comparison.Outcome(results, others, self._buffers)
             has_gradients = not policy.is_spread and not any(map(exchange.crosses_ranks, graph.nodes(results)))
             if has_gradients and not watcher.is_recomputed:
@@ -136,10 +145,6 @@ class _Trial:
         if not all(map(is_ordinary, results)):
             raise Obstacle("it returns a tensor that is not dense")
         forms = [(tuple(result.shape), axes.layout_of(result)) for result in results]
-        del results
-        seconds = 0.0 if self.is_reduced else self._time(lambda: call.forward(*args, **kwargs))
-        while 0 < seconds < _QUICK_SECONDS and (again := self._time(lambda: call.forward(*args, **kwargs))) < seconds:
-            seconds = again
         return _Outline(watcher.trace, forms, has_gradients, self._whole.has_idle_weights, seconds)
 
     def _run_share(self, plan: Plan, outline: _Outline, share: Share, inner: tuple[str, ...], merged: set[str]) -> Plan:
@@ -148,7 +153,7 @@ class _Trial:
         parts = [part.clone() for part in plan.take(inputs, share)]
         args, kwargs = call.with_tensors(parts)
         with self._undone((args, kwargs), watcher.undo) as effects:
-            problem = ""
+            problem, is_coupled = "", False
             try:
                 with joint_batch_norm(watcher.adopt):
                     results, others = trees.flatten(watcher.call(call.forward, args, kwargs))
@@ -159,8 +164,9 @@ class _Trial:
                     plan.outputs.append((axis, layout))
                     merged.update(["results"] if axis and shape[axis.dim] != share.rows else [])
             except Exception as error:
-                problem = describe(error)
-            _raise_first(agree(problem), Obstacle)
+                problem, is_coupled = describe(error), isinstance(error, Coupling)
+            problems, are_coupled = zip(*agree((problem, is_coupled)), strict=True)
+            _raise_first(problems, Coupling if any(are_coupled) else Obstacle)
             merged.update(["draws"] * watcher.has_merged_rows)
             results = plan.gather(results, share)
             outcome = comparison.Outcome(results, others, self._buffers)
@@ -180,16 +186,16 @@ class _Trial:
         plan.is_provisional = outline.has_idle_weights
         return plan
 
-    def _with_gain(self, plan: Plan, whole_seconds: float, share: Share) -> Plan:
-        """For the report. Small calls take as long for a share as for the whole."""
-        if not whole_seconds:
-            plan.gain = lockstep.size
-            return plan
-        parts = plan.take(self._inputs(), share)
-        turns = 3 if whole_seconds < _QUICK_SECONDS else 1
-        seconds = min(self._time(lambda: plan.run(self._call, parts, share)) for _ in range(turns))
-        plan.gain = min(whole_seconds / max(seconds, 1e-9), lockstep.size)
-        return plan
+    def _measure_gain(self, plan: Plan, watched_seconds: float, share: Share) -> float:
+        """For the report. A small call takes as long for a share as for the whole. A large one needs no timing."""
+        if self.is_reduced or watched_seconds > _SLOW_SECONDS:
+            return lockstep.size
+        call, inputs, turns = self._call, self._inputs(), range(3 if watched_seconds < _QUICK_SECONDS else 1)
+        parts, (args, kwargs) = plan.take(inputs, share), call.with_tensors(inputs)
+        part = min(self._time(lambda: plan.run(call, parts, share)) for _ in turns)
+        if not lockstep.is_leader:
+            return 1.0
+        return min(lockstep.size, min(self._time(lambda: call.forward(*args, **kwargs)) for _ in turns) / part)
 
     def _time(self, run: Callable[[], Any]) -> float:
         with self._undone((), lambda: ""):
@@ -197,7 +203,7 @@ class _Trial:
             run()
             if torch.cuda.is_initialized():
                 torch.cuda.synchronize()
-            return time.monotonic() - presence.seconds_waited() - began
+            return max(1e-9, time.monotonic() - presence.seconds_waited() - began)
 
     def _inputs(self) -> list[Tensor]:
         """Cut off from the script's graph."""
@@ -232,6 +238,6 @@ def _detach(tensor: Tensor) -> Tensor:
         return tensor.detach()
 
 
-def _raise_first(problems: list[str], kind: type[Obstacle]) -> None:
+def _raise_first(problems: Sequence[str], kind: type[Obstacle]) -> None:
     if problem := max(problems, key=lambda text: (bool(text), "MismatchError" not in text)):
         raise kind(problem)

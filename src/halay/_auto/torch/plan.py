@@ -55,7 +55,7 @@ class Call:
         return (*settings, *forms, *modes, *dict.fromkeys(map(_coarse, self.outline)), len(self.tensors))
 
     def guesses(self) -> Iterator[Dims]:
-        """The likeliest first. A short batch is among them, so that it can be told from a call with no rows."""
+        """The likeliest first: the rows lie along the first or second dimension of the first tensor."""
         shapes = [tuple(each.shape) if is_ordinary(each) else () for each in self.tensors]
         leading = next((shape for shape in shapes if shape), ())
         seen = set()
@@ -70,8 +70,8 @@ class Call:
                     seen.add(dims)
                     yield dims
 
-    def is_short(self) -> bool:
-        return any(1 < (self.count_rows(dims) or 0) < 2 * lockstep.size for dims in itertools.islice(self.guesses(), 1))
+    def likeliest_rows(self) -> int:
+        return next((each.shape[0] for each in self.tensors if is_ordinary(each) and each.dim()), 0)
 
     def count_rows(self, dims: Dims) -> int | None:
         counts = {tensor.shape[dim] for tensor, dim in zip(self.tensors, dims, strict=True) if dim is not None}
@@ -98,7 +98,7 @@ class Plan:
     def run(self, call: Call, parts: list[Tensor], share: Share) -> Any:
         args, kwargs = call.with_tensors(parts)
         with joint_batch_norm():
-            if any(self.rules.values()) and (self.draws or any(any(each.values()) for each in self.rules.values())):
+            if self.draws or any(any(sites.values()) for sites in self.rules.values()):
                 return Replay(call.modules, self.rules, share).call(call.forward, args, kwargs)
             return call.forward(*args, **kwargs)
 
@@ -124,7 +124,7 @@ def own_share(count: int) -> Share:
 
 def _thinness(size: int) -> int:
     """A dimension of one broadcasts. So may that of a share with a single row, which `squeeze()` also drops."""
-    return (size == 1) + (size < 2 * lockstep.size)
+    return (size == 1) + (size < lockstep.size) + (size < 2 * lockstep.size)
 
 
 def _coarse(value: Any) -> object:

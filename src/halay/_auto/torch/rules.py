@@ -10,7 +10,7 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor
 
-from halay._auto.torch import axes, exchange
+from halay._auto.torch import axes, exchange, trees
 from halay._auto.torch._compat import Mode, arguments, op_name, unobserved
 from halay._auto.torch.axes import Axis, Obstacle, Share
 from halay.torch._sync_batch_norm import batch_norm
@@ -22,6 +22,10 @@ Site = tuple[str, int]
 _FILLERS = frozenset({"bernoulli_", "normal_", "uniform_", "exponential_", "random_", "cauchy_", "log_normal_"})
 # These draw as much for any values, and draw nothing more in their backward.
 _SAMPLERS = frozenset({"bernoulli", "normal", "multinomial", "native_dropout", "dropout", "feature_dropout"})
+# These only rearrange, and a tensor's sizes and strides decide which of them a line of code comes down to.
+RESHAPERS = frozenset(
+    "view _unsafe_view reshape _reshape_alias clone detach alias expand t transpose permute squeeze unsqueeze".split()  # noqa: SIM905
+)
 
 
 class Draw(NamedTuple):
@@ -64,14 +68,11 @@ class Combine(NamedTuple):
     def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], share: Share) -> Any:
         found = iter(self.inputs)
 
-        def gather(value: Any) -> Any:
-            if isinstance(value, list | tuple):
-                return [gather(each) for each in value]
-            if not isinstance(value, Tensor) or (axis := next(found, None)) is None:
-                return value
-            return exchange.gather(value.detach(), axis, share)
+        def gather(tensor: Tensor) -> Tensor:
+            return tensor if (axis := next(found)) is None else exchange.gather(tensor.detach(), axis, share)
 
-        return op(*map(gather, args), **{name: gather(value) for name, value in kwargs.items()})
+        args, kwargs = trees.replace((args, kwargs), gather)
+        return op(*args, **kwargs)
 
 
 Rule = Draw | Combine
@@ -119,7 +120,7 @@ class Replay(Region):
 
     def dispatch(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         sites = self._rules.get(op)
-        if sites is None or (sites and (site := self.site(op)) not in sites):
+        if (sites is None and op_name(op) not in RESHAPERS) or (sites and (site := self.site(op)) not in sites):
             raise Obstacle("it keeps taking paths that no check has seen")
         if sites and (rule := sites[site]):
             return rule.run(op, args, kwargs, self._share)

@@ -13,12 +13,16 @@ from halay._auto.torch._compat import StorageWeakRef, arguments, is_ordinary, op
 from halay._auto.torch.axes import Axis, Obstacle, Share
 from halay._auto.torch.memory import Generators
 from halay._auto.torch.policy import policy
-from halay._auto.torch.rules import Combine, Draw, Region, Rule, Site, can_draw_for_all
+from halay._auto.torch.rules import RESHAPERS, Combine, Draw, Region, Rule, Site, can_draw_for_all
 
 _NOT_RUN: Any = object()
 _READ_ONLY_SHAPES = ("new_", "is_same_size", "sym_")
 # These keep the shape, but move values along a dimension.
 _ALONG = frozenset({"softmax", "log_softmax", "cumsum", "cumprod", "cummax", "cummin", "sort", "flip", "roll"})
+
+
+class Coupling(Obstacle):
+    """It stands whichever of the other arguments are split."""
 
 
 class Step(NamedTuple):
@@ -140,8 +144,13 @@ class ShareWatcher(_Watcher):
         self.row_storages.append(_storage(result))
 
     def step(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], key: tuple[Site, int]) -> Any:
-        # Sizes decide between some ops, such as view and copy. Comparing the values covers those.
+        # An op that the whole batch didn't need is left to the comparison of the values.
         whole, name = self._trace.get(key), op_name(op)
+        if name in RESHAPERS:
+            result = op(*args, **kwargs)
+            if whole is not None and name == "clone" and whole.outputs != _shapes([result]):
+                self.row_storages.append(_storage(result))
+            return result
         inputs = _tensors((*args, *kwargs.values()))
         rule: Rule | None = None
         found: list[Axis | None] = []
@@ -204,7 +213,7 @@ class ShareWatcher(_Watcher):
 def _combine(name: str, inputs: list[Tensor], found: list[Axis | None]) -> Combine:
     has_gradient = torch.is_grad_enabled() and name not in ("argmax", "argmin", "all", "any", "equal")
     if has_gradient and any(tensor.requires_grad for tensor in inputs):
-        raise Obstacle(f"it combines the rows, with {name}")
+        raise Coupling(f"it combines the rows, with {name}")
     return Combine(tuple(found))
 
 
@@ -221,7 +230,7 @@ def _refuse_mixing(
         given = {formal: value for formal, value, _ in arguments(op, args, kwargs)}
         dims = given.get("dims", [given.get("dim", -1)])
         if any(dim % inputs[0].dim() == found[0].dim for dim in dims):
-            raise Obstacle(f"it combines the rows, with {name.strip('_')}")
+            raise Coupling(f"it combines the rows, with {name.strip('_')}")
 
 
 def _tensors(values: Iterable[Any]) -> list[Tensor]:

@@ -16,20 +16,7 @@ def flatten(tree: Any) -> tuple[list[Tensor], list[Any]]:
     """Each tensor once, and an outline of all else: the kinds of containers, their keys, and the other values."""
     tensors: dict[int, Tensor] = {}
     outline: list[Any] = []
-
-    def visit(node: Any, parents: tuple[int, ...]) -> None:
-        if isinstance(node, Tensor):
-            tensors.setdefault(id(node), node)
-            outline.append(Tensor)
-        elif (parts := _parts(node, parents)) is None:
-            outline.append(node)
-        else:
-            outline.append(type(node))
-            for key, part in parts:
-                outline.extend([key] if isinstance(key, str) else ())
-                visit(part, (*parents, id(node)))
-
-    visit(tree, ())
+    _visit(tree, (), tensors, outline)
     return list(tensors.values()), outline
 
 
@@ -54,6 +41,20 @@ def replace(tree: Any, change: Callable[[Tensor], Tensor], parents: tuple[int, .
 def substitute(tree: Any, old: list[Tensor], new: list[Tensor]) -> Any:
     by_id = dict(zip(map(id, old), new, strict=True))
     return replace(tree, lambda tensor: by_id[id(tensor)])
+
+
+def _visit(node: Any, parents: tuple[int, ...], tensors: dict[int, Tensor], outline: list[Any]) -> None:
+    """No closure: one that calls itself is a cycle, which would keep the tensors until the collector runs."""
+    if isinstance(node, Tensor):
+        tensors.setdefault(id(node), node)
+        outline.append(Tensor)
+    elif (parts := _parts(node, parents)) is None:
+        outline.append(node)
+    else:
+        outline.append(type(node))
+        for key, part in parts:
+            outline.extend([key] if isinstance(key, str) else ())
+            _visit(part, (*parents, id(node)), tensors, outline)
 
 
 def _parts(node: Any, parents: tuple[int, ...]) -> Iterator[tuple[Any, Any]] | None:
