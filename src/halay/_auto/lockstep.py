@@ -7,6 +7,7 @@ the script between two meetings. So whatever goes wrong, it can go on alone, and
 import collections
 import contextlib
 import enum
+import gc
 import math
 import os
 import sys
@@ -17,6 +18,7 @@ from typing import Any, NamedTuple
 from halay._api.objects import allgather_object
 from halay._auto.ledger import ledger
 from halay._config import Patience
+from halay._errors import HorovodInternalError
 from halay._runtime import current, lifecycle
 from halay._runtime.session import GLOBAL_ID
 
@@ -49,6 +51,9 @@ class Lockstep:
         self._when_leaving: list[Callable[[], None]] = []
         self._thread = threading.get_ident()
         self._depth = 0
+        self._is_collecting = False
+        # It gets the first note of every follow-up, whether this rank takes part or not.
+        self.overhear: Callable[[Any], None] = lambda note: None
         self.meetings = 0  # Those that every rank had to attend.
         # What rank 0 has followed up with since the last of them, at places that this rank may yet reach.
         self.missed: dict[str, collections.deque[Any]] = {}
@@ -57,6 +62,11 @@ class Lockstep:
         placement = current.require_session().placement
         self.rank, self.size = placement.rank, placement.size
         self.is_alone = self.size == 1
+        gc.callbacks.append(self._note_collection)
+
+    def begin_as_worker(self, rank: int, size: int) -> None:
+        """In a process that `rank` has spawned. It never meets."""
+        self.rank, self.size, self.is_alone, self._depth = rank, size, False, 1
 
     @property
     def is_leader(self) -> bool:
@@ -65,7 +75,8 @@ class Lockstep:
     @property
     def can_meet(self) -> bool:
         """Only the script's main thread does the same things in the same order on every rank."""
-        return not (self.is_alone or self._depth or current.is_forked) and threading.get_ident() == self._thread
+        is_apart = self.is_alone or self._depth or self._is_collecting or current.is_forked
+        return not is_apart and threading.get_ident() == self._thread
 
     @contextlib.contextmanager
     def apart(self) -> Iterator[None]:
@@ -146,7 +157,16 @@ class Lockstep:
             callback()
 
     def _notes_at(self, own: _Post) -> dict[int, Any]:
-        return {rank: post.note for rank, post in enumerate(self._await_turn(own)) if post[:2] == own[:2]}
+        """A job that has lost a rank may still be saving its work, as after Ctrl-C. The next `meet` raises."""
+        with contextlib.suppress(HorovodInternalError):
+            if current.session is not None:
+                return {rank: post.note for rank, post in enumerate(self._await_turn(own)) if post[:2] == own[:2]}
+        return {self.rank: own.note}
+
+    def _note_collection(self, phase: str, _: object) -> None:
+        """The garbage collector runs finalizers at a different moment on each rank."""
+        if threading.get_ident() == self._thread:
+            self._is_collecting = phase == "start"
 
     def _await_turn(self, own: _Post) -> list[_Post]:
         if self.is_alone:
@@ -157,6 +177,8 @@ class Lockstep:
             if first.urgency == _Urgency.GIVING_UP:
                 self.disband(first.place)
                 return [own]
+            if first.urgency == _Urgency.FOLLOWING_UP:
+                self.overhear(first.note)
             if first.urgency == _Urgency.REQUIRED or first[:2] == own[:2]:
                 return posts
             if posts[0].urgency == _Urgency.FOLLOWING_UP and own.urgency != _Urgency.REQUIRED:

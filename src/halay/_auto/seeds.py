@@ -3,17 +3,24 @@
 import functools
 import hashlib
 import itertools
+import math
 import os
 import random
 import sys
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from halay._api.objects import broadcast_object
+from halay._auto.effects import single
+from halay._auto.effects.originals import replace
 from halay._auto.imports import when_imported
 from halay._auto.lockstep import lockstep
+
+# The seconds since 1970 are more.
+_LEAST_CLOCK = 1e9
 
 _secret = b""
 
@@ -24,12 +31,24 @@ def install() -> None:
     random.seed(common_seed("random"))
     np.random.seed(common_seed("numpy", bits=32))
     _seed_new_generators()
+    replace(random, "seed", _with_leaders_seed)
+    replace(np.random, "seed", _with_leaders_seed)
+    replace(np.random, "default_rng", functools.partial(_with_leaders_seed, least=_LEAST_CLOCK))
     when_imported("torch", _seed_torch)
 
 
 def common_seed(purpose: str, bits: int = 63) -> int:
     """A number that is the same on every rank."""
     return int.from_bytes(hashlib.shake_128(_secret + purpose.encode()).digest(bits // 8 + 1)) % (1 << bits)
+
+
+def _with_leaders_seed(original: Callable[..., Any], /, *args: Any, least: float = -math.inf, **kwargs: Any) -> Any:
+    """A script may seed with the time or its process id. Generators are made too often to meet for a small seed."""
+    seed = args[0] if args else kwargs.get("seed")
+    if isinstance(seed, int | float) and seed >= least and single.can_share():
+        seed = single.share("seeding", lambda: seed, otherwise=lambda: seed, reads=True)
+        args, kwargs = ((seed, *args[1:]), kwargs) if args else (args, kwargs | {"seed": seed})
+    return original(*args, **kwargs)
 
 
 def _seed_new_generators() -> None:
@@ -61,13 +80,15 @@ def _seed_new_generators() -> None:
 
 def _caller() -> str:
     frame = sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__") in (__name__, "random"):
+    while frame.f_back and frame.f_globals.get("__name__") in (__name__, "random", replace.__module__):
         frame = frame.f_back
     return str(frame.f_globals.get("__name__"))
 
 
 def _seed_torch(torch: ModuleType) -> None:
     torch.manual_seed(common_seed("torch"))
+    replace(torch.random, "manual_seed", _with_leaders_seed)
+    vars(torch)["manual_seed"] = torch.random.manual_seed
     seed, calls = torch.seed, itertools.count()
 
     @functools.wraps(seed)

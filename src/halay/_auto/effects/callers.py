@@ -1,17 +1,18 @@
 """Tells from the stack on whose behalf a call is made: the script's, or that of a library's own housekeeping."""
 
-import collections
 import enum
 import functools
 import os
 import sys
 import sysconfig
+import weakref
 from collections.abc import Iterator
 from types import FrameType
 
 # They keep caches that several processes may share, or files that belong to one process. So does any import.
 _HOUSEKEEPERS = (
-    "_frozen_importlib", "importlib._bootstrap", "py_compile", "multiprocessing", "ctypes", "platform", "coverage",
+    "_frozen_importlib", "importlib._bootstrap", "py_compile", "ctypes", "platform", "coverage",
+    "multiprocessing.util", "multiprocessing.heap", "multiprocessing.connection", "multiprocessing.resource_tracker",
     "torch._inductor", "torch._dynamo", "torch._functorch", "torch.utils.cpp_extension", "torch.distributed.elastic",
     "triton", "numba", "cupy", "jax", "deepspeed.ops", "tensorflow.python.autograph", "matplotlib.font_manager",
     "matplotlib.texmanager", "joblib.externals", "joblib._memmapping_reducer", "joblib.memory", "datasets.load",
@@ -21,31 +22,31 @@ _HOUSEKEEPERS = (
 _STANDARD = (os.path.join(sysconfig.get_path("stdlib"), ""), "<frozen ")
 _HALAY = os.path.join(os.path.dirname(os.path.dirname(os.path.dirname(__file__))), "")
 
-# The libraries that hold a file lock now. Another rank may be waiting for it, and so could not come to a meeting.
-locking: collections.Counter[str] = collections.Counter()
+# The file locks that libraries hold now. Another rank may be waiting for one, and so could not come to a meeting.
+locks: "weakref.WeakKeyDictionary[object, str]" = weakref.WeakKeyDictionary()
 
 
 class _Author(enum.Enum):
     SCRIPT = enum.auto()
     LIBRARY = enum.auto()
     HOUSEKEEPER = enum.auto()
-    PLUMBING = enum.auto()  # The standard library and Halay, which act for their caller.
+    PLUMBING = enum.auto()  # The standard library, filelock and Halay, which act for their caller.
 
 
 def is_housekeeping() -> bool:
     for module, author in _callers():
         if author is _Author.SCRIPT:
             return False
-        if author is _Author.HOUSEKEEPER or (locking and module.partition(".")[0] in locking):
+        if author is _Author.HOUSEKEEPER or (locks and module.partition(".")[0] in list(locks.values())):
             return True
     return False
 
 
-def calling_library(besides: tuple[str, ...] = ()) -> str:
+def calling_library() -> str:
     """The package that has made this call, or "" if the script has."""
     for module, author in _callers():
-        if author is not _Author.PLUMBING and (package := module.partition(".")[0]) not in besides:
-            return "" if author is _Author.SCRIPT else package
+        if author is not _Author.PLUMBING:
+            return "" if author is _Author.SCRIPT else module.partition(".")[0]
     return "threading"
 
 
@@ -74,6 +75,8 @@ def _author(module: str, file: str) -> _Author:
     is_installed = "/site-packages/" in file or "/dist-packages/" in file
     if not is_installed and not file.startswith((*_STANDARD, _HALAY)):
         return _Author.SCRIPT
+    if module.partition(".")[0] == "filelock":
+        return _Author.PLUMBING
     if any(module == name or module.startswith((f"{name}.", f"{name}_")) for name in _HOUSEKEEPERS):
         return _Author.HOUSEKEEPER
     return _Author.LIBRARY if is_installed and not file.startswith(_HALAY) else _Author.PLUMBING

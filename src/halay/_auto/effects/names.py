@@ -1,7 +1,10 @@
 """What a path stands for on this rank. Every key is absolute."""
 
+import collections
 import contextlib
 import os
+import shutil
+import tempfile
 from collections.abc import Container, Iterator
 from typing import Any, NamedTuple
 
@@ -25,6 +28,9 @@ aliases: dict[str, str] = {}
 private: set[str] = set()
 # Files that may change, or be named differently, with no meeting. Reading one takes a meeting instead.
 unsettled: set[str] = set()
+open_for_writing: collections.Counter[str] = collections.Counter()
+# Those that were last written with a rank absent. Its host may have another version.
+uneven: set[str] = set()
 _shadows: dict[str, _Shadow] = {}
 
 
@@ -39,8 +45,19 @@ def absolute(path: Any) -> str:
         return os.fsdecode(path)
 
 
+def beneath(folder: int | None, path: Any) -> Any:
+    """For a call with a `dir_fd`."""
+    return path if folder is None else os.path.join(os.readlink(f"/proc/self/fd/{folder}"), os.fsdecode(path))
+
+
 def is_private(name: str) -> bool:
     return (name.startswith(_DEVICES) and not name.startswith("/dev/shm/")) or bool(nearest(name, private))
+
+
+def remove_private(name: str) -> None:
+    if nearest(name, private):
+        with directly(), contextlib.suppress(OSError):
+            shutil.rmtree(name) if os.path.isdir(name) else os.unlink(name)
 
 
 def nearest(name: str, known: Container[str]) -> str:
@@ -77,8 +94,18 @@ def learn(own: str, leaders: str) -> None:
             # A folder that exists is meant, as when the hosts have different homes.
             is_same = ours[depth] == theirs[depth] or os.path.isdir(f"{real}/{ours[depth]}")
         real += f"/{ours[depth] if is_same else theirs[depth]}"
+        aliases.pop(real, None)
         if not is_same:
             aliases[prefix] = real
+
+
+def are_plain() -> bool:
+    return not (aliases or _shadows or unsettled or open_for_writing or uneven)
+
+
+def is_unsettled(path: Any) -> bool:
+    name = absolute(path)
+    return name in open_for_writing or name in unsettled or name in uneven
 
 
 def for_reading(path: Any) -> Any:
@@ -93,10 +120,13 @@ def for_reading(path: Any) -> Any:
 @contextlib.contextmanager
 def scratch_file(name: str) -> Iterator[str]:
     """A path of this rank's own, with the same last part. What has been opened there outlives it."""
-    import tempfile
-
-    with directly(), tempfile.TemporaryDirectory(prefix="halay-") as folder:
+    with directly():
+        folder = tempfile.mkdtemp(prefix="halay-")
+    try:
         yield os.path.join(folder, os.path.basename(name) or "file")
+    finally:
+        with directly():
+            shutil.rmtree(folder)
 
 
 def keep_shadow(name: str, descriptor: int) -> None:

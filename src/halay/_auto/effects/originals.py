@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Self
 
 from halay._auto.lockstep import lockstep
 
@@ -41,12 +41,18 @@ def replace(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
 
     @functools.wraps(original)
     def replacement(*args: Any, **kwargs: Any) -> Any:
-        return original(*args, **kwargs) if lockstep.is_alone else wrapper(original, *args, **kwargs)
+        try:
+            return original(*args, **kwargs) if lockstep.is_alone else wrapper(original, *args, **kwargs)
+        except OSError as error:
+            _hide_own_frames(error)
+            raise
 
     if not isinstance(original, type(len)):
         setattr(owner, name, replacement)
         return
-    setattr(owner, name, builtin := _builtins.setdefault(id(original), _Builtin(replacement, owner.__name__, name)))
+    builtin = _builtins.setdefault(id(original), _Builtin(replacement))
+    functools.update_wrapper(builtin, original).__module__ = owner.__name__
+    setattr(owner, name, builtin)
     for supporters in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks, os.supports_effective_ids):
         if original in supporters:
             supporters.add(builtin)
@@ -61,15 +67,25 @@ def replace_copies() -> None:
                 members[key] = _builtins[id(members[key])]
 
 
-class _Builtin:
+def _hide_own_frames(error: OSError) -> None:
+    """A missing file is the script's matter. Our frames would also form a cycle that keeps the script's files open."""
+    kept, entry = [], error.__traceback__
+    while entry:
+        if os.path.dirname(entry.tb_frame.f_code.co_filename) != os.path.dirname(__file__):
+            kept.append(entry)
+        entry = entry.tb_next
+    for each in reversed(kept):
+        each.tb_next, entry = entry, each
+    error.__traceback__ = entry
+
+
+class _Builtin(functools.partial[Any]):
     """Like a builtin, and unlike a function, it doesn't become a method when a class keeps it."""
 
-    def __init__(self, function: Callable[..., Any], module: str, name: str) -> None:
-        functools.update_wrapper(self, function)
-        self._function, self._name, self.__module__ = function, name, module
+    __name__: str
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._function(*args, **kwargs)
+    def __get__(self, *_: object) -> Self:
+        return self
 
     def __reduce__(self) -> str:
-        return self._name
+        return self.__name__

@@ -15,6 +15,8 @@ Action = Callable[..., Any]
 class _Report(NamedTuple):
     names: list[str]
     outcome: Outcome | None
+    is_even: bool | None = None  # Whether every rank was there, if something was written.
+    differing: Sequence[str] = ()
 
 
 def nothing(*_: Any) -> None:
@@ -65,17 +67,16 @@ def share(
     if 0 not in arrivals:
         return _without_leader(place, act, paths, otherwise, reads)
     targets = _adopt(paths, own, arrivals[0][0])
-    _note_differing(
-        arrivals[0][0], [each for each, _ in arrivals.values()], len(arrivals) < lockstep.size and not reads
-    )
     is_whole = len(arrivals) == lockstep.size and all(len(each) == len(own) for each, _ in arrivals.values())
     everyones = list(zip(*(each for _, each in arrivals.values()), strict=True)) if is_whole else []
     performs = lockstep.is_leader if reads else _are_mine(targets, everyones)
     outcome = _take_part(act if performs else meanwhile, targets, reads)
-    reports = lockstep.follow_up(place, _Report(own, outcome if lockstep.is_leader or outcome.error else None))
+    differing = [] if reads else _differing([each for each, _ in arrivals.values()])
+    told = outcome if lockstep.is_leader or outcome.error else None
+    reports = lockstep.follow_up(place, _Report(own, told, None if reads else is_whole, differing))
     if 0 not in reports:  # It was interrupted.
         return otherwise(*targets)
-    if not performs:
+    if not performs and not reads:
         for target in targets:
             storage.refresh(names.absolute(target))
     if reports[0].outcome.error is None:
@@ -96,9 +97,7 @@ def _without_leader(place: str, act: Action, paths: Sequence[Any], otherwise: Ac
     targets = [names.translate(path) for path in paths]
     performs = not reads and _are_mine(targets)
     outcome = _take_part(act, targets, reads) if performs else None
-    lockstep.follow_up(place, outcome)
-    if not reads:
-        names.unsettled.update(map(names.absolute, targets))
+    lockstep.follow_up(place, _Report(list(map(names.absolute, targets)), None, None if reads else False))
     return outcome.unwrap() if outcome else otherwise(*targets)
 
 
@@ -118,11 +117,17 @@ def _adopt(paths: Sequence[Any], own: list[str], leaders: list[str]) -> list[Any
     return [names.translate(path) for path in paths]
 
 
-def _note_differing(leaders: list[str], everyones: list[list[str]], is_partial: bool) -> None:
-    """One rank's name may later be another file's real one, and a host that was absent has another version."""
-    for name, *others in zip(leaders, *everyones, strict=False):
-        if (is_partial and storage.has_several_hosts) or len(set(map(os.path.basename, others))) > 1:
-            names.unsettled.add(name)
+def _differing(everyones: list[list[str]]) -> list[str]:
+    """One rank's name for a file may later be the real name of another, so reading these takes rank 0's word."""
+    return [each[0] for each in zip(*everyones, strict=False) if len(set(map(os.path.basename, each))) > 1]
+
+
+def overhear(report: Any) -> None:
+    """Ranks that were absent hear it too, so all agree on which reads take a meeting."""
+    if isinstance(report, _Report):
+        names.unsettled.update(report.differing)
+        if report.is_even is not None and storage.has_several_hosts:
+            (names.uneven.difference_update if report.is_even else names.uneven.update)(report.names)
 
 
 def _are_mine(targets: list[Any], mounts: Sequence[tuple[storage.Mount, ...]] = ()) -> bool:
@@ -133,14 +138,14 @@ def _are_mine(targets: list[Any], mounts: Sequence[tuple[storage.Mount, ...]] = 
 
 def _are_cached(targets: list[Any]) -> bool:
     """A library that we don't know may fill its cache from a thread or inside a model, and read it back from C."""
-    caches = (os.path.expanduser("~/."), os.path.join(os.environ.get("XDG_CACHE_HOME") or "~", ""))
-    is_cached = bool(targets) and all(names.absolute(target).startswith(caches) for target in targets)
+    cache = os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "")
+    is_cached = bool(targets) and all(names.absolute(target).startswith(cache) for target in targets)
     return is_cached and bool(callers.calling_library())
 
 
 def _part_if_failed(what: str, reports: dict[int, _Report]) -> None:
     """A rank that could not write its copy might later read an old one."""
-    for rank, (_, outcome) in reports.items():
+    for rank, (_, outcome, *_) in reports.items():
         if outcome and outcome.error and not isinstance(outcome.error, FileExistsError | FileNotFoundError):
             reason = f"{what} has failed on rank {rank} alone, with {type(outcome.error).__name__}: {outcome.error}"
             lockstep.give_up(reason.rstrip("."))

@@ -26,7 +26,7 @@ def survey() -> None:
     has_several_hosts = placement.local_size < placement.size
     if has_several_hosts:
         for folder in (os.getcwd(), os.path.expanduser("~"), os.environ.get("TMPDIR") or "/tmp"):
-            _probe(folder, tuple(lockstep.follow_up("a survey", mount_of(folder)).values()))
+            _probe(folder, tuple(lockstep.meet("the start of the script", mount_of(folder)) or ()))
 
 
 def mount_of(name: str) -> Mount:
@@ -65,13 +65,14 @@ def _probe(name: str, mounts: tuple[Mount, ...]) -> bool:
             mark = ""
         try:
             marks = lockstep.follow_up("a probe", mark)
-            is_first = not any(os.path.lexists(os.path.join(folder, marks[rank])) for rank in range(lockstep.rank))
+            lower = [rank for rank in marks if rank < lockstep.rank]
+            is_first = not any(os.path.lexists(os.path.join(folder, marks[rank])) for rank in lower)
             lockstep.follow_up("a probe")
         finally:
             if mark:
                 os.unlink(os.path.join(folder, mark))
         lockstep.follow_up("a probe")  # The script must not see a mark.
-    if not all(marks.values()):
+    if len(marks) < lockstep.size or not all(marks.values()):
         return lockstep.is_leader
     _verdicts[mounts], _folders[folder] = is_first, (mounts[lockstep.rank], is_first)
     return is_first
