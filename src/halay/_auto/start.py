@@ -16,7 +16,12 @@ from halay._errors import HorovodInternalError, notice
 from halay._runtime import current, lifecycle
 
 # For each module that a script may import, the package whose `install(mode)` makes it distribute.
-_FRAMEWORKS = {"torch": "halay._auto.torch"}
+_FRAMEWORKS = {
+    "torch": "halay._auto.torch",
+    "tensorflow": "halay._auto.tensorflow",
+    "keras": "halay._auto.keras",
+    "tf_keras": "halay._auto.keras",
+}
 
 
 def main(flag: str, words: list[str]) -> None:
