@@ -17,7 +17,7 @@ from halay._version import VERSION
 
 TRAINING_PARTS = ("training", "tape", "fit")  # PyTorch, then TensorFlow's two styles
 ONE_HOST_PARTS = ("allreduce", *TRAINING_PARTS)
-PARTS = (*ONE_HOST_PARTS, "torch-distributed", "hosts", "recovery")
+PARTS = (*ONE_HOST_PARTS, "torch-distributed", "hosts", "recovery", "auto")
 TCP = "TCP"
 HALAY_BACK_END = "halay"
 PEERS = ("gloo", *mpi.FAMILIES, "mirrored", "torchrun")
@@ -112,6 +112,10 @@ def line_up_for_recovery(peers: Collection[str]) -> tuple[dict[str, str], list[A
         lacking = ["recovery", *({"torchrun"} & set(peers))]
         return {}, [Absence(key, f"PyTorch is not installed. {_INSTALL_EXTRA}") for key in lacking]
     return {"halay": VERSION} | ({"torchrun": torch} if "torchrun" in peers else {}), []
+
+
+def lack_of_torch(part: str) -> list[Absence]:
+    return [] if _installed_version("torch") else [Absence(part, f"PyTorch is not installed. {_INSTALL_EXTRA}")]
 
 
 def _halay_run(ranks: int) -> tuple[str, ...]:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from halay._bench.contestants import Role
 from halay._bench.figures import Figure
+from halay._bench.plain import PlainResult
 from halay._bench.recovery import RecoveryResult
 from halay._bench.run import BackEnds, BetweenHosts, Plan, Results
 from halay._bench.sizes import format_size
@@ -36,6 +37,7 @@ def as_text(results: Results) -> str:
         *(_back_end_paragraphs(results.torch_distributed) if results.torch_distributed else []),
         *(_hosts_paragraphs(results.hosts, plan) if results.hosts else []),
         *_recovery_paragraphs(results.recovery),
+        *_plain_paragraphs(results.auto),
         "\n".join(f"Not measured: {absence.key}: {absence.reason}" for absence in results.absent),
         "\n".join(f"Failed: {name}: {reason}" for name, reason in results.all_failures().items()),
     ]
@@ -135,6 +137,21 @@ def _recovery_paragraphs(rows: Sequence[RecoveryResult]) -> Iterator[str]:
     if ratios := [(row.contestant, where(row), _with_range(row.ratio)) for row in rows if row.ratio]:
         yield "Each one's time divided by that of halay, which is the faster above 1."
         yield _table(ratios)
+
+
+def _plain_paragraphs(rows: Sequence[PlainResult]) -> Iterator[str]:
+    if rows:
+        yield f"A plain script of {rows[0].steps} steps: seconds, and how many times as fast as on one thread."
+        yield _table(
+            (row.contestant, column, text)
+            for row in rows
+            for column, text in (
+                ("training", _number(row.training_seconds.median)),
+                ("speed-up", _with_range(row.training_speedup)),
+                ("whole command", _number(row.command_seconds.median)),
+                ("its speed-up", _with_range(row.command_speedup)),
+            )
+        )
 
 
 def _training_table(rows: Sequence[TrainingResult]) -> str:

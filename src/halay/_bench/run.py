@@ -17,13 +17,16 @@ from halay._bench.contestants import (
     TRAINING_PARTS,
     Absence,
     Contestant,
+    lack_of_torch,
     line_up,
     line_up_back_ends,
     line_up_for_recovery,
     line_up_on_hosts,
 )
 from halay._bench.hosts import NoHosts, Prefix, two_hosts
+from halay._bench.job import JobFailure
 from halay._bench.link import LinkShare, StepRatio, compare_steps, link_shares
+from halay._bench.plain import PlainResult, measure_plain
 from halay._bench.recovery import RecoveryResult, measure_recovery
 from halay._bench.sizes import format_size
 from halay._bench.training import STYLES, WRAPPERS, TrainingResult, measure_training
@@ -90,6 +93,7 @@ class Results(Measurements):
     hosts: BetweenHosts | None = None
     recovery: list[RecoveryResult] = field(default_factory=list)
     recovery_versions: dict[str, str] = field(default_factory=dict)
+    auto: list[PlainResult] = field(default_factory=list)
 
     def all_failures(self) -> dict[str, str]:
         failures = dict(self.failures)
@@ -113,7 +117,20 @@ def run(plan: Plan) -> Results:
             results.absent.append(Absence("hosts", str(reason)))
     if "recovery" in plan.parts:
         _measure_recoveries(results, plan)
+    if "auto" in plan.parts:
+        _measure_plain_script(results, plan)
     return results
+
+
+def _measure_plain_script(results: Results, plan: Plan) -> None:
+    if absent := lack_of_torch("auto"):
+        results.absent += absent
+        return
+    on_repeat = _Progress(1, plan.repeats).next_stage("a plain script, by itself and with --auto")
+    try:
+        results.auto = measure_plain(plan.ranks, plan.repeats, plan.turn_seconds, plan.timeout, on_repeat)
+    except JobFailure as failure:
+        results.failures["the plain script"] = str(failure)
 
 
 def _measure_back_ends(results: Results, plan: Plan) -> None:

@@ -49,7 +49,7 @@ def main(arguments: list[str]) -> int:
             notice(f"can't write {options.json}: {error.strerror}. Give --json another path.")
             return 1
     named_but_absent = {absence.key for absence in results.absent} & {*(options.peers or ()), *(options.parts or ())}
-    has_figures = results.contestants or results.torch_distributed or results.hosts or results.recovery
+    has_figures = any((results.contestants, results.torch_distributed, results.hosts, results.recovery, results.auto))
     return int(bool(results.all_failures() or named_but_absent or not has_figures))
 
 

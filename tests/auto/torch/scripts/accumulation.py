@@ -1,4 +1,4 @@
-"""Accumulation, clipping, a summed loss, a penalty that bypasses the model, hooks, sparse gradients and a frozen layer."""
+"""Accumulation, clipping, a summed loss, a weight penalty, hooks, sparse gradients and a frozen layer."""
 
 import numpy as np
 import torch

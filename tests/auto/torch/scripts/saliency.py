@@ -1,4 +1,4 @@
-"""Gradients of the input, hooks on an inner layer, a lazy layer, L-BFGS's closure, and an averaged copy of the model."""
+"""Gradients of the input, hooks on an inner layer, a lazy layer, L-BFGS's closure, and a copy of the model."""
 
 import copy
 

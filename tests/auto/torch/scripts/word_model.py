@@ -1,4 +1,4 @@
-"""An LSTM that isn't batch-first. It carries its state along, ties weights, flattens time and rows, and steps by hand."""
+"""An LSTM that isn't batch-first. It carries its state, ties weights, flattens time and rows, and steps by hand."""
 
 import torch
 from torch import nn
