@@ -57,6 +57,11 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def is_in_backward_formula() -> bool:
+    """As opposed to the adding of a finished gradient to `.grad`, and the script's hooks around that."""
+    return is_in_backward() and leaf_of(torch._C._current_autograd_node()) is None
+
+
 def around_backward(run: Callable[..., Any]) -> None:
     """`backward()` and `autograd.grad()` then call `run(engine, roots, ...)` in place of `engine(roots, ...)`."""
     vars(torch.autograd)["_engine_run_backward"] = functools.partial(run, vars(torch.autograd)["_engine_run_backward"])
@@ -93,6 +98,11 @@ def before_scripting(callback: Callable[[torch.nn.Module], None]) -> None:
         return create(module, *args, **kwargs)
 
     vars(torch.jit._recursive)["create_script_module"] = call_and_create
+
+
+def shares_memory(tensor: Tensor) -> bool:
+    storage = tensor.untyped_storage()  # This object counts too.
+    return torch._C._storage_Use_Count(storage._cdata) > 2
 
 
 def has_hooks(tensor: Tensor) -> bool:

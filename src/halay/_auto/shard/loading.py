@@ -19,6 +19,8 @@ _Place = tuple[Any, Any, bool]  # A dict or list, the key of a tensor in it, and
 
 
 def install() -> None:
+    # The threads of transformers' loader would convert all weights whole before the first is spread.
+    os.environ.setdefault("HF_DEACTIVATE_ASYNC_LOAD", "1")
     load, load_state = torch.load, torch.optim.Optimizer.load_state_dict
 
     @functools.wraps(load)

@@ -38,7 +38,7 @@ def before_write() -> None:
 
 def do_ranks_agree() -> bool:
     """Whether the plain tensors at hand are the same on all ranks."""
-    return lockstep.can_meet and not _compat.is_in_backward()
+    return lockstep.can_meet and not _compat.is_in_backward_formula()
 
 
 def meet(place: str, note: Note = (0, 0)) -> list[Note]:

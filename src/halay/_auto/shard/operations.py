@@ -115,7 +115,7 @@ def _on_pieces(operation: Operation, given: Arguments) -> Any:
     if not all(isinstance(tensor, Spread) for tensor in targets):
         return NotImplemented
     # A backward formula may go on to write this rank's gradient into the result. Autograd's own sums never do.
-    if not written and name != "add" and _compat.is_in_backward():
+    if not written and name != "add" and _compat.is_in_backward_formula():
         return NotImplemented
     plain = [tensor for tensor in tensors if not isinstance(tensor, Spread)]
     # A rank's own rows, or their gradient, say nothing of the other ranks' pieces.

@@ -1,12 +1,13 @@
 """Spreads each large parameter as soon as a module takes it, so that a model is never whole."""
 
 import weakref
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
 
 from halay._auto.lockstep import lockstep
-from halay._auto.shard import _compat, meetings, memory, operations
+from halay._auto.shard import _compat, meetings, memory, operations, store
 from halay._auto.shard.tensor import Spread, attributes, spread, whole
 from halay._auto.torch.policy import policy
 
@@ -15,6 +16,9 @@ SMALLEST = 2**14
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 # Another module may share one of these, and must not spread it again.
 _kept_whole: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictionary()
+_waiting: "weakref.WeakValueDictionary[int, nn.Parameter]" = weakref.WeakValueDictionary()
+# Theirs are drawn at once, since the garbage collector may end the wait at another time on each rank.
+_labels: dict[int, int] = {}
 
 
 def install() -> None:
@@ -32,7 +36,7 @@ def is_worth_spreading(tensor: Tensor) -> bool:
 
 
 def _prepare(model: nn.Module) -> None:
-    """Before a call, for what was not registered in the usual way: lazy modules, and those that were unpickled."""
+    """Before a call, for what is still whole: it has waited, or its module is lazy or was unpickled."""
     for module in model.modules():
         for parameter in _compat.own_parameters(module):
             if _needs_whole_weight(module):
@@ -43,14 +47,24 @@ def _prepare(model: nn.Module) -> None:
 
 
 def _when_registered(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
-    if lockstep.can_meet:
-        _make_spread(parameter)
+    _spread_when_free([parameter])
 
 
 def _when_converted(module: nn.Module) -> None:
     """A module that was built on the meta device gets its memory so."""
-    if lockstep.can_meet:
-        for parameter in _compat.own_parameters(module):
+    _spread_when_free(_compat.own_parameters(module))
+
+
+def _spread_when_free(parameters: Iterable[nn.Parameter]) -> None:
+    """After `self.weight = nn.Parameter(w)` a constructor may still fill `w`. So it waits until `w` is gone."""
+    if not lockstep.can_meet:
+        return
+    for parameter in filter(is_worth_spreading, parameters):
+        if id(parameter) not in _waiting:
+            _waiting[id(parameter)] = parameter
+            _labels[id(parameter)] = next(store.labels)
+    for parameter in list(_waiting.values()):
+        if not _compat.shares_memory(parameter):
             _make_spread(parameter)
 
 
@@ -60,11 +74,10 @@ def _needs_whole_weight(module: nn.Module) -> bool:
 
 
 def _make_spread(parameter: nn.Parameter) -> None:
-    if is_worth_spreading(parameter) and not (
-        _compat.has_hooks(parameter) or _kept_whole.get(id(parameter)) is parameter
-    ):
+    label = _labels.pop(id(parameter)) if _waiting.pop(id(parameter), None) is not None else None
+    if is_worth_spreading(parameter) and not (_compat.has_hooks(parameter) or id(parameter) in _kept_whole):
         with torch.inference_mode(parameter.is_inference()):
-            _become(parameter, nn.Parameter(spread(parameter), parameter.requires_grad))
+            _become(parameter, nn.Parameter(spread(parameter, label), parameter.requires_grad))
 
 
 def _make_whole(parameter: nn.Parameter) -> None:

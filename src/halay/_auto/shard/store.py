@@ -11,7 +11,7 @@ from halay._auto import rows
 from halay._auto.lockstep import lockstep
 from halay._auto.shard import meetings
 
-_labels = itertools.count(1)
+labels = itertools.count(1)
 living: "weakref.WeakSet[Store]" = weakref.WeakSet()
 
 
@@ -19,7 +19,7 @@ class Store:
     def __init__(self, piece: Tensor, count: int, label: int | None = None) -> None:
         """What is computed from a store inherits its `label`, by which the ranks check that they mean the same."""
         self.piece, self.count = piece, count
-        self.label = next(_labels) if label is None else label
+        self.label = next(labels) if label is None else label
         living.add(self)
 
     def meet(self, action: str, note: meetings.Note = (0, 0)) -> list[meetings.Note]:
