@@ -6,6 +6,7 @@ import sys
 from typing import Any
 
 from halay._auto.keras import writers
+from halay._auto.ledger import ledger
 from halay._auto.patching import refuse_shard, wrap
 from halay._config import Mode
 
@@ -23,5 +24,8 @@ def _install(keras: Any, mode: Mode) -> None:
     if mode is Mode.SHARD:
         wrap((keras.layers.Layer, "add_weight"), functools.partial(refuse_shard, "Keras"))
     else:
-        module = "on_tensorflow" if keras.backend.backend() == "tensorflow" else "on_others"
-        importlib.import_module(f"{__name__}.{module}").install(keras, mode)
+        backend = keras.backend.backend()
+        if backend in ("tensorflow", "jax", "torch"):
+            importlib.import_module(f"{__name__}.on_{backend}").install(keras, mode)
+        else:
+            ledger.remark(f"Keras models are not split on the {backend} back end.")

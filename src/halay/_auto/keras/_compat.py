@@ -27,12 +27,19 @@ class Keras3:
         self.call_slot = (keras.Operation, "__call__")
         self.build_slot = (keras.Layer, "_maybe_build")
         self.moments_slot = (keras.layers.BatchNormalization, "_moments")
+        # On JAX it takes a step, which is a function of the state and a batch, and compiles it.
+        self.jax_step_slot = (keras.Model, "_make_function")
+        # The back end's own, which the layers call.
+        self.random = importlib.import_module("keras.src.backend").random
 
     def is_symbolic(self, leaves: list[Any]) -> bool:
         """Whether the call only finds shapes, or keeps its state outside the variables."""
         if any(self._globals.get_global_attribute(name) for name in ("symbolic_scope", "stateless_scope")):
             return True
         return any(isinstance(leaf, self.keras.KerasTensor) for leaf in leaves)
+
+    def takes_training(self, model: Any) -> bool:
+        return bool(model._call_has_training_arg)
 
     def mask_of(self, tensor: Any) -> Any:
         return self._masking.get_keras_mask(tensor)
