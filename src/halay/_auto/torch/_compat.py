@@ -70,10 +70,11 @@ def is_compiled(module: nn.Module) -> bool:
 
 
 def is_being_transformed() -> bool:
-    """Under tracing, export or `torch.func`, tensors are stand-ins that cannot travel."""
+    """Under tracing, export, forward-mode differentiation or `torch.func`, tensors are stand-ins that cannot travel."""
     return (
         torch._C._get_tracing_state() is not None
         or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
         or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
     )
 

@@ -53,19 +53,22 @@ def _averaging(plain: Callable[..., Any], seeds_name: str, finish: Callable[...,
     signature = inspect.signature(plain)
     roots_name = next(iter(signature.parameters))
 
+    @runs_eagerly  # A compiled step may end a graph that a split call began.
     @functools.wraps(plain)
     def averaging(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or not lockstep.can_meet or is_being_transformed():
             return plain(*args, **kwargs)
         return run(signature.bind(*args, **kwargs).arguments)
 
-    @runs_eagerly
     def run(given: dict[str, Any]) -> Any:
         global _forward_seconds
         roots = given[roots_name] = _as_tuple(given[roots_name])
         seeds = _as_tuple(given.get(seeds_name)) or (None,) * len(roots)
         if not isinstance(given.get("inputs"), dict | None):  # It may be a generator.
             given["inputs"] = _as_tuple(given["inputs"])
+        if given.pop("is_grads_batched", False):  # vmap cannot see through a collective.
+            each = [run({**given, seeds_name: row, "retain_graph": True}) for row in zip(*seeds, strict=True)]
+            return tuple(None if rows[0] is None else torch.stack(rows) for rows in zip(*each, strict=True))
         if (leaves := _shared_leaves(roots)) is None or not _meet([*roots, *seeds], leaves):
             return plain(**given)
         limit, _forward_seconds = _BACKWARD_TO_FORWARD * _forward_seconds, 0.0

@@ -12,7 +12,7 @@ import halay.torch as hvd
 from halay._auto.ledger import ledger
 from halay._auto.lockstep import lockstep
 from halay._auto.torch import backward, divergence, fingerprints, graph, loaders, structure, trees
-from halay._auto.torch._compat import StopRecomputation, is_being_transformed, next_node_number, plain_call
+from halay._auto.torch._compat import StopRecomputation, is_being_transformed, is_compiled, next_node_number, plain_call
 from halay._auto.torch.axes import Obstacle
 from halay._auto.torch.check import Inconclusive, find_plan
 from halay._auto.torch.memory import Buffers, Generators, buffers_of
@@ -228,7 +228,8 @@ def _refuse(call: Call, case: _Case, reason: str) -> None:
     ):
         return  # The last batch of an epoch is not worth a word.
     has_layers = any(structure.is_worth_splitting([layer]) for layer in call.modules[1:])
-    if has_layers and not 0 < call.likeliest_rows() < lockstep.size:
+    is_opaque = is_compiled(call.module) or isinstance(call.module, torch.jit.ScriptModule)
+    if has_layers and not is_opaque and not 0 < call.likeliest_rows() < lockstep.size:
         ledger.note_unsplit(call.name, reason, "Its layers are split instead")
     else:
         ledger.note_unsplit(call.name, reason)

@@ -137,7 +137,7 @@ class _Trial:
             results, others = trees.flatten(watcher.call(call.forward, args, kwargs))
             seconds = time.monotonic() - began
             self._whole = comparison.Outcome(results, others, self._buffers)
-            has_gradients = not policy.is_spread and not any(map(exchange.crosses_ranks, graph.nodes(results)))
+            has_gradients = not any(map(exchange.crosses_ranks, graph.nodes(results)))
             if has_gradients and not watcher.is_recomputed:
                 self._whole.add_gradients(results, [*inputs, *call.module.parameters()])
         if effects.obstacle:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 @dataclass
 class Policy:
-    # No rank can run the model by itself. So checks run on all at once, on a few rows and without gradients.
+    # No rank can run the model by itself. So checks run on all at once, and on a few rows.
     is_spread: bool = False
     # Before each outermost call.
     prepare: Callable[[nn.Module], None] = lambda module: None

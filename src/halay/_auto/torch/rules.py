@@ -13,6 +13,7 @@ from torch import Tensor
 from halay._auto.torch import axes, exchange, trees
 from halay._auto.torch._compat import Mode, arguments, op_name, unobserved
 from halay._auto.torch.axes import Axis, Obstacle, Share
+from halay.torch._compat import runs_eagerly
 from halay.torch._sync_batch_norm import batch_norm
 
 # The op, and the modules and lines of code that led to it.
@@ -130,27 +131,32 @@ class Replay(Region):
 @contextlib.contextmanager
 def joint_batch_norm(on_result: Callable[[Tensor], None] = lambda result: None) -> Iterator[None]:
     """Only for the time of a call, since TorchScript could not compile the replacement."""
-    plain, thread = torch.nn.functional.batch_norm, threading.get_ident()
-
-    def joint(
-        input: Tensor,
-        running_mean: Tensor | None,
-        running_var: Tensor | None,
-        weight: Tensor | None = None,
-        bias: Tensor | None = None,
-        training: bool = False,
-        momentum: float = 0.1,
-        eps: float = 1e-5,
-    ) -> Tensor:
-        if not training or threading.get_ident() != thread:
-            return plain(input, running_mean, running_var, weight, bias, training, momentum, eps)
-        with unobserved():
-            result = batch_norm(input, running_mean, running_var, weight, bias, momentum, eps)
-            on_result(result)
-            return result
-
-    torch.nn.functional.batch_norm = joint
+    _joint.on_result, torch.nn.functional.batch_norm = on_result, _batch_norm
     try:
         yield
     finally:
-        torch.nn.functional.batch_norm = plain
+        torch.nn.functional.batch_norm = _plain_batch_norm
+        del _joint.on_result
+
+
+_joint = threading.local()
+_plain_batch_norm = torch.nn.functional.batch_norm
+
+
+@runs_eagerly
+def _batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    if not training or not hasattr(_joint, "on_result"):
+        return _plain_batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
+    with unobserved():
+        result = batch_norm(input, running_mean, running_var, weight, bias, momentum, eps)
+        _joint.on_result(result)
+        return result

@@ -12,7 +12,6 @@ from halay._auto.torch import axes
 from halay._auto.torch._compat import StorageWeakRef, arguments, is_ordinary, op_name, unobserved
 from halay._auto.torch.axes import Axis, Obstacle, Share
 from halay._auto.torch.memory import Generators
-from halay._auto.torch.policy import policy
 from halay._auto.torch.rules import RESHAPERS, Combine, Draw, Region, Rule, Site, can_draw_for_all
 
 _NOT_RUN: Any = object()
@@ -58,7 +57,7 @@ class _Watcher(Region):
             "it changes an argument or a weight in place": self._overwritten,
             "it draws from a generator of its own": self._generators,
             "it takes values out of PyTorch, with tolist() or numpy()": self._methods & {"tolist", "numpy"},
-            "it puts a hook on a gradient": "register_hook" in self._methods and not policy.is_spread,
+            "it puts a hook on a gradient": "register_hook" in self._methods,
         }
         return next((text for text, is_there in obstacles.items() if is_there), "")
 
