@@ -70,6 +70,7 @@ def _make_function(keras: Any, original: Any, model: Any, step: Any, *args: Any,
     split = original(model, lambda state, data: step(state, data), *args, **kwargs)
     options = {"training": is_training} if passes.flavour.takes_training(model) else {}
     forward = functools.partial(model.stateless_call, return_losses=True, **options)
+    compiled: set[int] = set()
 
     def run(state: Any, iterator: Any) -> Any:
         if not lockstep.can_meet:
@@ -78,10 +79,13 @@ def _make_function(keras: Any, original: Any, model: Any, step: Any, *args: Any,
         x, *rest = keras.utils.unpack_x_y_sample_weight(batch)
         if (plan := own_steps.decide(forward, state[0], state[1], x, rest)) is None:
             return whole(state, iter([batch]))
+        # Compiling, which each rank does in full, is in the first step's time.
+        gain = plan.gain if id(plan) in compiled else 1
+        compiled.add(id(plan))
         _tracing.step = (model, plan)
         try:
             # JAX returns early, and the next meeting must not overtake this step's collectives.
-            with lockstep.apart(), ledger.sharing(plan.gain), hvd.synchronized():
+            with lockstep.apart(), ledger.sharing(gain), hvd.synchronized():
                 return jax.block_until_ready(split(state, iter([batch])))
         finally:
             _tracing.step = None

@@ -39,11 +39,17 @@ class Call:
         return type(self.model).__name__
 
     def members(self) -> list[Any]:
-        return [self.model, *self.model.submodules]
+        return [self.model, *self._found("submodules")]
 
     def weights(self) -> list[Any]:
         """As tf.Variables."""
-        return [weight for weight in map(as_tf_variable, self.model.variables) if weight is not None]
+        return [weight for weight in map(as_tf_variable, self._found("variables")) if weight is not None]
+
+    def _found(self, name: str) -> Sequence[Any]:
+        """TensorFlow cannot search every attribute. Such a module passes for one without weights."""
+        with contextlib.suppress(ValueError):
+            return list(getattr(self.model, name))
+        return []
 
     def mode(self) -> Hashable:
         """Switches such as `self.training`, which may choose another computation."""
@@ -92,7 +98,7 @@ class Call:
         length: int | None = self.inputs[self.has_rows.index(True)].shape[0]
         return length
 
-    def signature(self) -> Hashable:
+    def signature(self) -> tuple[Any, ...]:
         """Calls with the same one share a check. Lengths and numbers may change with every step, and are left out."""
         others = [leaf for leaf in self._leaves if not is_array(leaf)]
         return (

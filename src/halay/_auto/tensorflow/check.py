@@ -186,7 +186,10 @@ class _Checker:
             return  # The script cannot take this gradient either.
         found = [samples.total(each) for each in zip(*map(gradients, parts), strict=True)]
         expected = [samples.total([each]) for each in expected]
-        _require("its gradient for a row depends on the other rows", expected, found, expected, 0.01)
+        largest = max(map(samples.magnitude, expected))
+        for one, other in zip(expected, found, strict=True):
+            if not are_close(one, other, samples.magnitude(one) + largest / 100, is_gradient=True):
+                raise Unsplittable("its gradient for a row depends on the other rows")
 
     def _trace(self, inputs: list[Any]) -> None:
         """A rank's graph does not know how many rows it will get, and the script's code may need to."""

@@ -39,7 +39,7 @@ def install() -> None:
 def wrap_modules(replacement: Any) -> None:
     """The `__call__` of each class of tf.Module that the script defines."""
 
-    def on_subclass(cls: Any, **kwargs: Any) -> None:
+    def on_subclass(cls: Any, /, **kwargs: Any) -> None:
         super(tf.Module, cls).__init_subclass__(**kwargs)
         if inspect.isfunction(vars(cls).get("__call__")) and not is_keras(cls):
             wrap((cls, "__call__"), replacement)

@@ -216,6 +216,6 @@ def _own_rows(size: int, stages: list[Stage]) -> Any:
     rank, ranks = lockstep.rank, lockstep.size
     dataset = dataset.scan((np.int64(0),) * 3, number).filter(lambda index, *_: index % size % ranks == rank)
     # A map that the script runs on one thread may not be safe on several.
-    threads = {stage.settings[0] if stage.settings else None for stage in maps}
-    dataset = dataset.map(load, None if None in threads else min(threads))
+    threads = min(stage.settings[0] for stage in maps) if all(stage.settings for stage in maps) else None
+    dataset = dataset.map(load, threads)
     return dataset.batch(row_shares.counts(size, ranks)[rank]).prefetch(_PREFETCHED)

@@ -68,12 +68,14 @@ def magnitude(tensor: Any) -> float:
     return float(values[np.isfinite(values)].max(initial=0))
 
 
-def are_close(expected: Any, found: Any, scale: float | None = None) -> bool:
+def are_close(expected: Any, found: Any, scale: float | None = None, is_gradient: bool = False) -> bool:
     dtype = tf.convert_to_tensor(expected).dtype
     one, other = _numbers(expected), _numbers(found)
     if one.shape != other.shape:
         return False
     tolerance = _TOLERANCES.get(dtype.name, _TOLERANCE) if dtype.is_floating or dtype.is_complex else 0
+    if is_gradient:  # Rounding may move a value across a ReLU's kink.
+        tolerance = min(100 * tolerance, 0.25)
     return bool(np.allclose(one, other, 0, tolerance * (magnitude(one) if scale is None else scale)))
 
 

@@ -68,7 +68,7 @@ def _gradient(
         with state.plain():
             return original(tape, target, sources, output_gradients, *args, **kwargs)
     names = " and ".join(dict.fromkeys(share.site.name for share in shares))
-    timing: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+    timing: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
     if not tf.executing_eagerly():
         is_together = meetings.in_graph(functools.partial(meetings.before_gradient, names), [], []) > 0
     elif is_together := lockstep.can_meet and meetings.before_gradient(names):
