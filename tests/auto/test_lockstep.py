@@ -47,6 +47,7 @@ def test_a_traceback_is_shown_once_and_is_the_scripts_own(tmp_path):
     assert plain.stderr in job.stderr
 
 
+@pytest.mark.slow
 def test_rank_0_still_saves_when_another_has_died(tmp_path):
     code = """
     if rank == 1:
@@ -59,6 +60,37 @@ def test_rank_0_still_saves_when_another_has_died(tmp_path):
     job, folder = start(tmp_path, code)
     assert job.returncode != 0
     assert tree(folder) == {"last.txt": "saved"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("wait", ["step()", "del log"])
+def test_ctrl_c_in_a_meeting_reaches_the_script_which_goes_on_alone(tmp_path, wait):
+    code = f"""
+    import signal
+    from halay._runtime import current
+
+    def interrupt_a_wait(_, frame):
+        if frame.f_code.co_name == "_agree_and_run":
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            raise KeyboardInterrupt
+
+    log = open("train.log", "w")
+    try:
+        while rank and not current.session.fault():
+            time.sleep(0.01)
+        if rank == 0:
+            signal.signal(signal.SIGALRM, interrupt_a_wait)
+            signal.setitimer(signal.ITIMER_REAL, 0.2, 0.2)
+            {wait}
+            time.sleep(600)
+    except KeyboardInterrupt:
+        pathlib.Path("last.txt").write_text("saved")
+    step()
+    print("evaluated")
+    """
+    job, folder = start(tmp_path, code)
+    assert printed(job, stays_together=False) == ["evaluated"]
+    assert tree(folder)["last.txt"] == "saved"
 
 
 def test_ranks_at_different_optional_places_let_rank_0_go_first(tmp_path):

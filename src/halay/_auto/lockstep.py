@@ -21,6 +21,7 @@ from halay._config import Patience
 from halay._errors import HorovodInternalError
 from halay._runtime import current, lifecycle
 from halay._runtime.session import GLOBAL_ID
+from halay._transport.interface import Cause
 
 END = "the end of the script"
 
@@ -93,7 +94,13 @@ class Lockstep:
 
         If a rank is elsewhere, the job is disbanded and rank 0 gets None.
         """
-        posts = self._await_turn(_Post(place, _Urgency.REQUIRED.value, note))
+        try:
+            posts = self._await_turn(_Post(place, _Urgency.REQUIRED.value, note))
+        except HorovodInternalError:
+            if (current.require_session().fault() or [None])[0] != Cause.INTERRUPTED:
+                raise
+            self.disband("the script was interrupted")  # Many catch Ctrl-C, and then evaluate and save.
+            return None
         self.meetings += 1
         self.missed.clear()
         if self.is_alone:
@@ -157,7 +164,7 @@ class Lockstep:
             callback()
 
     def _notes_at(self, own: _Post) -> dict[int, Any]:
-        """A job that has lost a rank may still be saving its work, as after Ctrl-C. The next `meet` raises."""
+        """A job that has lost a rank may still be saving its work, as after Ctrl-C. The next `meet` deals with it."""
         with contextlib.suppress(HorovodInternalError):
             if current.session is not None:
                 return {rank: post.note for rank, post in enumerate(self._await_turn(own)) if post[:2] == own[:2]}

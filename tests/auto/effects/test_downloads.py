@@ -133,6 +133,21 @@ def test_a_long_download_is_no_stall(tmp_path, server):
     assert auto(tmp_path, limit + code, variables=server.variables)[0] == ["b'slow'"]
 
 
+@pytest.mark.slow
+def test_a_worker_streams_for_itself_but_saves_nothing(tmp_path, server):
+    require_programs("wget", "curl")
+    code = """
+    with lockstep.apart():
+        see(subprocess.check_output(["curl", "-s", os.environ["URL"] + "/small"]))
+        subprocess.run("cd . && wget -q $URL/big", shell=True, capture_output=True, check=True)
+    """
+    lines, folder = auto(tmp_path, code, variables=server.variables)
+    assert lines == ["b'small'"]
+    assert server.counts == {"GET /small": 2, "GET /big": 1}
+    assert list(tree(folder)) == ["big"]
+
+
+@pytest.mark.slow
 def test_a_request_that_one_rank_makes_alone(tmp_path, server):
     code = """
     import urllib.request

@@ -104,6 +104,7 @@ def test_files_behave_as_in_one_process_whichever_rank_is_late(tmp_path, size, l
     assert_as_plain(tmp_path, EVERYDAY, size, late)
 
 
+@pytest.mark.slow
 def test_a_full_disk_reaches_every_rank(tmp_path):
     code = """
     def save(size):
@@ -162,6 +163,7 @@ def test_what_only_some_ranks_do_keeps_them_together(tmp_path):
     assert_as_plain(tmp_path, code, 3, late=0)
 
 
+@pytest.mark.slow
 def test_threads_models_and_workers_write_once_and_read_their_own(tmp_path):
     code = """
     import multiprocessing, threading
@@ -189,6 +191,7 @@ def test_threads_models_and_workers_write_once_and_read_their_own(tmp_path):
     assert_as_plain(tmp_path, code, late=0)
 
 
+@pytest.mark.slow
 def test_a_library_keeps_its_own_files_on_every_rank(tmp_path):
     (library := tmp_path / "site-packages").mkdir()
     (library / "compiler.py").write_text(
@@ -233,6 +236,7 @@ def test_rank_0_writes_everything_once_it_is_alone(tmp_path):
     assert tree(folder) == {"train.log": "before after", "typed.txt": "yes", "commands.log": "ran\n"}
 
 
+@pytest.mark.slow
 def test_a_huge_file_is_not_copied_for_an_update(tmp_path):
     code = """
     with open("huge", "wb") as file:

@@ -72,3 +72,36 @@ def test_a_pretrained_model_is_fetched_once_and_saved_once(tmp_path, server):
     assert server.counts["GET /team/model/resolve/main/model.safetensors"] == 1
     (tuned,) = folder.iterdir()
     assert tree(tuned).keys() == tree(source / "model").keys()
+
+
+def test_trackers_start_one_run(tmp_path):
+    """Imitations, which write where no patch of Python's files reaches."""
+    (package := tmp_path / "site-packages" / "tensorboardX").mkdir(parents=True)
+    (package / "event_file_writer.py").write_text(
+        "import os, posix\n"
+        "class EventFileWriter:\n"
+        "    def __init__(self, logdir):\n"
+        "        os.makedirs(logdir, exist_ok=True)\n"
+        "        self._file, self._queue = posix.open(f'{logdir}/{os.getpid()}.log', os.O_CREAT | os.O_WRONLY), b''\n"
+        "    def add_event(self, event):\n"
+        "        self._queue += event\n"
+        "    def flush(self):\n"
+        "        os.write(self._file, self._queue)\n"
+    )
+    (package.parent / "wandb.py").write_text(
+        "import os\ndef init(mode):\n    if mode != 'disabled':\n        os.mkdir(f'wandb-{os.getpid()}')\n"
+    )
+    code = f"""
+    sys.path.append({str(package.parent)!r})
+    import wandb
+    from tensorboardX.event_file_writer import EventFileWriter
+
+    wandb.init(mode="offline")
+    writer = EventFileWriter(f"runs/{{time.time()}}")
+    writer.add_event(b"loss")
+    writer.flush()
+    see([open(name).read() for name in glob.glob("runs/*/*")])
+    """
+    lines, folder = auto(tmp_path, code, variables={"LATE_RANK": "0"})
+    assert lines == ["['loss']"]
+    assert len(list(folder.glob("wandb-*"))) == 1

@@ -39,11 +39,20 @@ def _uses_file_tool(words: list[str]) -> bool:
     return any(os.path.basename(word) in _FILE_TOOLS for word in words)
 
 
+def _only_prints(words: list[str]) -> bool:
+    """It is most likely so for a command whose output is read: `nvidia-smi`, `curl URL`, `aws s3 cp URL -`."""
+    if words[:1] == ["curl"]:
+        return not any(re.fullmatch(r"-[a-zA-Z]*[oO]|--output|--remote-name", word) for word in words)
+    return not _uses_file_tool(words) or "-" in words or words[:2] == ["gsutil", "cat"]
+
+
 def _is_single(words: list[str]) -> bool:
     if single.is_own_business():
         return False
-    # A thread or a worker may need what its command makes, as when it decodes a sample.
-    return _uses_file_tool(words[:1]) or (lockstep.can_meet and not callers.calling_library())
+    if callers.calling_library():
+        return _uses_file_tool(words[:1])
+    # A thread or a worker may need what another kind of command makes, as when it decodes a sample.
+    return lockstep.can_meet or _uses_file_tool(words)
 
 
 def _destinations(words: list[str], folder: Any) -> list[Any]:
@@ -73,8 +82,7 @@ def _start(original: Callable[..., None], process: Any, /, args: Any, *more: Any
         _started[process] = True
 
     def start_alone(*_: Any) -> None:
-        """A command whose output is read is most likely a question, such as `nvidia-smi`."""
-        if options.get("stdout") == subprocess.PIPE and not _uses_file_tool(words):
+        if options.get("stdout") == subprocess.PIPE and _only_prints(words):
             with directly():
                 start()
 

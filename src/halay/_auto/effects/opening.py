@@ -8,7 +8,9 @@ import io
 import os
 import re
 import shutil
+import signal
 import tempfile
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -45,6 +47,7 @@ class _File(io.FileIO):
     """When it has closed on any rank, rank 0's file is complete, and every rank knows if its disk was full."""
 
     _failure: OSError | None = None
+    _is_dropped = False
 
     def write(self, data: Any, /) -> int:
         self._failure = None
@@ -55,8 +58,18 @@ class _File(io.FileIO):
             raise
 
     def close(self) -> None:
-        if not self.closed:
-            _close(self.fileno(), super().close, self._failure)
+        try:
+            if not self.closed:
+                _close(self.fileno(), super().close, self._failure)
+        except KeyboardInterrupt:
+            if self._is_dropped:  # A finalizer swallows it, and a meeting is long enough for that to be likely.
+                threading.Timer(0.01, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()
+            raise
+
+    def _dealloc_warn(self, source: object, /) -> None:
+        """The buffer calls it before `close` if the script has dropped the file without closing it."""
+        self._is_dropped = True
+        super()._dealloc_warn(source)  # type: ignore[misc]
 
 
 def _open(

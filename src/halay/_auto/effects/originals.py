@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any, Self
 
 from halay._auto.lockstep import lockstep
@@ -47,12 +48,13 @@ def replace(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
             _hide_own_frames(error)
             raise
 
+    if isinstance(owner, ModuleType):  # Where pickle looks for it.
+        replacement.__module__, replacement.__qualname__ = owner.__name__, name
     if not isinstance(original, type(len)):
         setattr(owner, name, replacement)
         return
     builtin = _builtins.setdefault(id(original), _Builtin(replacement))
-    functools.update_wrapper(builtin, original).__module__ = owner.__name__
-    setattr(owner, name, builtin)
+    setattr(owner, name, functools.update_wrapper(builtin, replacement))
     for supporters in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks, os.supports_effective_ids):
         if original in supporters:
             supporters.add(builtin)

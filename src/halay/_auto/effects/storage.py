@@ -64,7 +64,8 @@ def _probe(name: str, mounts: tuple[Mount, ...]) -> bool:
         except OSError:
             mark = ""
         try:
-            marks = lockstep.follow_up("a probe", mark)
+            notes = lockstep.follow_up("a probe", (folder, mark))
+            marks = {rank: mark for rank, (_, mark) in notes.items()}
             lower = [rank for rank in marks if rank < lockstep.rank]
             is_first = not any(os.path.lexists(os.path.join(folder, marks[rank])) for rank in lower)
             lockstep.follow_up("a probe")
@@ -74,7 +75,9 @@ def _probe(name: str, mounts: tuple[Mount, ...]) -> bool:
         lockstep.follow_up("a probe")  # The script must not see a mark.
     if len(marks) < lockstep.size or not all(marks.values()):
         return lockstep.is_leader
-    _verdicts[mounts], _folders[folder] = is_first, (mounts[lockstep.rank], is_first)
+    _folders[folder] = mounts[lockstep.rank], is_first
+    if all(other == folder for other, _ in notes.values()):  # Two homes say nothing of the disk that they are on.
+        _verdicts[mounts] = is_first
     return is_first
 
 
