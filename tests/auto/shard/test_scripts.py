@@ -22,7 +22,7 @@ def both_ways(tmp_path, ranks, script, cases, **options):
     return report
 
 
-@pytest.mark.parametrize("ranks", [pytest.param(2, marks=pytest.mark.slow), 3])
+@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_every_case_equals_the_plain_script(tmp_path, ranks):
     report = both_ways(tmp_path, ranks, "everything", CASES)
     assert re.search(r"Split: Sequential \(\d\d calls\).* Language \(", report)

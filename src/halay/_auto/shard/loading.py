@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from halay._auto import effects
 from halay._auto.lockstep import lockstep
 from halay._auto.shard import _compat
 from halay._auto.shard.parameters import is_worth_spreading
@@ -27,7 +28,7 @@ def install() -> None:
     def load_pieces(f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
         is_simple = not args and kwargs.keys() <= {"weights_only"} and _names_a_device(map_location)
         if is_simple and lockstep.can_meet and isinstance(f, str | os.PathLike) and zipfile.is_zipfile(f):
-            mapped = _load_mapped(functools.partial(load, f, mmap=True, **kwargs), map_location)
+            mapped = _load_mapped(functools.partial(load, effects.real_name(f), mmap=True, **kwargs), map_location)
             if mapped is not NotImplemented:
                 return mapped
         return load(f, map_location, *args, **kwargs)
@@ -52,8 +53,11 @@ def _load_mapped(load: Callable[..., Any], device: Any) -> Any:
         devices[_compat.storage_key(storage)] = saved_on if device is None else device
         return storage
 
-    with lockstep.apart():
-        loaded = load(map_location=leave_mapped)
+    try:
+        with lockstep.apart():
+            loaded = load(map_location=leave_mapped)
+    except RuntimeError:  # Not every file system can map. Any other cause shows again in the ordinary load.
+        return NotImplemented
     places = list(_places(loaded, False, set()))
     keys = [_compat.storage_key(holder[key].untyped_storage()) for holder, key, _ in places]
     wanted = [is_state and is_worth_spreading(holder[key]) for holder, key, is_state in places]

@@ -8,14 +8,12 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef as StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
 Call = Callable[..., Any]
 
 # Ends a recomputation that has all it needs. It is no failure.
 StopRecomputation: type[Exception] = torch.utils.checkpoint._StopRecomputationError
-# Ops in here are not shown to any mode.
-unobserved: Callable[[], contextlib.AbstractContextManager[Any]] = torch._C._DisableTorchDispatch
 # From a node's backward: whether it may run again.
 keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
 next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
@@ -38,6 +36,17 @@ class Mode(TorchDispatchMode):
 
     def dispatch(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Ops in here are not shown to any mode. A subclass still gets its own, since it may have no memory."""
+    modes = [_pop_mode() for _ in range(torch._C._len_torch_dispatch_stack())]
+    try:
+        yield
+    finally:
+        for mode in reversed(modes):
+            _push_mode(mode)
 
 
 def intercept_calls(call: Call) -> None:

@@ -1,6 +1,7 @@
 """Ways to save a model, and to load it."""
 
 import io
+import os
 import pickle
 
 import torch
@@ -19,11 +20,12 @@ def started():
 @case
 def resuming():
     model, optimizer = started()
-    path, data = folder / "resume.ckpt", torch.randn(WIDE, WIDE)
+    path, data = folder / f"resume-{os.getpid()}.ckpt", torch.randn(WIDE, WIDE)
     torch.save({"step": 1, "model": model.state_dict(), "optimizer": optimizer.state_dict(), "data": data}, path)
     saved = torch.load(path, map_location="cpu")
     torch.save({}, path)  # What was loaded must not depend on the file.
     assert type(saved["data"]) is torch.Tensor
+    assert type(saved["model"]["0.weight"]) is type(model[0].weight.data)
     assert saved["model"]["0.weight"].data_ptr() == saved["model"]["2.weight"].data_ptr()
     model, optimizer = started()
     model.load_state_dict(saved["model"])

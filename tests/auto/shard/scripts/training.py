@@ -312,6 +312,27 @@ def weights_that_forward_changes():
     return train(model, torch.optim.SGD(model.parameters(), 0.01), batches(6, 6, 5)), model.state_dict()
 
 
+class Centered(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient - gradient.mean(0)
+
+
+class Centering(nn.Module):
+    def forward(self, x):
+        return Centered.apply(x)
+
+
+@case
+def backward_that_combines_rows():
+    model = mlp().insert(2, Centering())
+    return train(model, torch.optim.SGD(model.parameters(), 0.1), batches(7, 7)), model.state_dict()
+
+
 class Experts(nn.Module):
     def __init__(self):
         super().__init__()
