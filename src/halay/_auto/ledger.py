@@ -33,6 +33,10 @@ class Ledger:
         if not self._ended:
             self._ended, self._waited = time.monotonic(), presence.seconds_waited() - self._waited
 
+    @property
+    def has_split(self) -> bool:
+        return bool(self._split)
+
     def note_split(self, what: str, calls: int = 1) -> None:
         self._split[what] += calls
 
@@ -111,7 +115,7 @@ class Ledger:
         if not self._split:
             advice = "No model call could be split."
         elif rest > self._sharing + self._waited:
-            advice = "Most of the time is outside the model. If that is the loading of data, try --split-data."
+            advice = "Most of it is outside the model. If that is loading data and not starting up, try --split-data."
         else:
             advice = "A larger batch gives each rank more to compute between two exchanges."
         return f"Distribution didn't pay: one rank alone would have taken about {alone:.1f} s. {advice}"

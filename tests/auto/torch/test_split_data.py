@@ -10,7 +10,7 @@ from tests.auto.torch.jobs import launch
 from tests.launch.jobs import HALAY_RUN, output_of
 
 SCRIPT = """
-import json, sys, torch
+import json, sys, numpy, torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, random_split
 torch.set_default_dtype(torch.float64)
@@ -24,8 +24,12 @@ class Samples(Dataset):
 
     def __getitem__(self, index):
         loaded.append(index)
-        return index, inputs[index], targets[index]
+        numpy.random.seed(index)
+        return index, inputs[index] + numpy.random.rand(), targets[index]
 
+peek = iter(DataLoader(range(8), 4))
+assert len(next(peek)) == 4
+torch.manual_seed(2)
 model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5)
 order = torch.Generator().manual_seed(1)

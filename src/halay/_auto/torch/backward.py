@@ -34,11 +34,15 @@ def install() -> None:
     torch.autograd.grad = _averaging(torch.autograd.grad, "grad_outputs", _average_results)
 
 
-def register(module: nn.Module) -> None:
-    """Its gradients are averaged from now on, even after an unsplit call: a GPU's differ in the last bits."""
-    for parameter in module.parameters():
-        if parameter not in _numbers:
-            _numbers[parameter] = next(_counter)
+def register(module: nn.Module) -> bool:
+    """Its gradients are averaged from now on, even after an unsplit call: a GPU's differ in the last bits.
+
+    Returns whether any of its parameters is new.
+    """
+    new = [parameter for parameter in module.parameters() if parameter not in _numbers]
+    for parameter in new:
+        _numbers[parameter] = next(_counter)
+    return bool(new)
 
 
 def expect(gain: float, forward_seconds: float) -> None:

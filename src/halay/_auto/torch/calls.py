@@ -12,7 +12,14 @@ import halay.torch as hvd
 from halay._auto.ledger import ledger
 from halay._auto.lockstep import lockstep
 from halay._auto.torch import backward, divergence, fingerprints, graph, loaders, structure, trees
-from halay._auto.torch._compat import StopRecomputation, is_being_transformed, is_compiled, next_node_number, plain_call
+from halay._auto.torch._compat import (
+    StopRecomputation,
+    is_being_transformed,
+    is_compiled,
+    is_ordinary,
+    next_node_number,
+    plain_call,
+)
 from halay._auto.torch.axes import Obstacle
 from halay._auto.torch.check import Inconclusive, find_plan
 from halay._auto.torch.memory import Buffers, Generators, buffers_of
@@ -68,7 +75,8 @@ def _forward(call: Call) -> Any:
     if loaders.weight is not None and (torch.is_grad_enabled() or loaders.is_in_loop()):
         return _run_own_batch(call)
     if loaders.weight is not None:
-        _adopt_buffers(call)
+        # Each rank's batch norms have tracked its own shares. Rank 0's are those that a checkpoint holds.
+        _adopt(call, buffers_of(call.module))
         if lockstep.is_alone:
             return call.run_whole()
     case = _case_of(call)
@@ -95,7 +103,11 @@ def _forward(call: Call) -> Any:
 
 
 def _run_own_batch(call: Call) -> Any:
-    backward.register(call.module)
+    if structure.is_lazy(call.module):
+        with torch.no_grad():  # Its weights must exist before they are shared and used.
+            call.run_whole()
+    if backward.register(call.module):  # It may have been built in a loop, from this rank's own random numbers.
+        _adopt(call, list(call.module.parameters()))
     gain = lockstep.size if loaders.is_in_loop() else 1
     with ledger.sharing(gain) as busy:
         result = call.run_whole()
@@ -103,10 +115,11 @@ def _run_own_batch(call: Call) -> Any:
     return result
 
 
-def _adopt_buffers(call: Call) -> None:
-    """Each rank's batch norms have tracked its own shares. An evaluation uses rank 0's, which a checkpoint holds."""
-    if (buffers := buffers_of(call.module)) and lockstep.meet(f"an evaluation of {call.name}") is not None:
-        for handle in [hvd.broadcast_async_(buffer.data, 0) for buffer in buffers]:
+def _adopt(call: Call, tensors: list[torch.Tensor]) -> None:
+    """Take rank 0's values."""
+    tensors = [each for each in tensors if is_ordinary(each)]
+    if tensors and lockstep.meet(f"a use of {call.name}, which has {len(tensors)} tensors to share") is not None:
+        for handle in [hvd.broadcast_async_(tensor.data, 0) for tensor in tensors]:
             hvd.synchronize(handle)
 
 
@@ -223,9 +236,7 @@ def _run_share(call: Call, case: _Case, plan: Plan, count: int, is_new: bool) ->
 
 def _refuse(call: Call, case: _Case, reason: str) -> None:
     case.is_refused = True
-    if 0 < call.likeliest_rows() < 2 * lockstep.size and any(
-        other.calls for cases in list(_cases.values()) for other in cases.values()
-    ):
+    if 0 < call.likeliest_rows() < 2 * lockstep.size and ledger.has_split:
         return  # The last batch of an epoch is not worth a word.
     has_layers = any(structure.is_worth_splitting([layer]) for layer in call.modules[1:])
     is_opaque = is_compiled(call.module) or isinstance(call.module, torch.jit.ScriptModule)

@@ -1,11 +1,16 @@
 """`--split-data`: each rank loads its rows of each batch of a `DataLoader`, and the script sees only those."""
 
 import collections
+import contextlib
 import copy
+import dis
 import functools
+import itertools
 import random
+import sys
 import weakref
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -48,6 +53,26 @@ class _Shares:
         self._batches: Any = loader.batch_sampler
         self._place = f"the next batch of {type(loader.dataset).__name__}"
         self.weights: collections.deque[float] = collections.deque()
+        self.begins_whole = False
+        self._apart: contextlib.ExitStack | None = None
+
+    @contextlib.contextmanager
+    def loading(self) -> Iterator[None]:
+        """Each rank loads other samples, so the seeds and files that those ask for are its own."""
+        with contextlib.ExitStack() as self._apart:
+            self._apart.enter_context(lockstep.apart())
+            try:
+                yield
+            finally:
+                self._apart = None
+
+    def _meet(self, batch: Any) -> list[Any] | None:
+        if self._apart is not None:
+            self._apart.close()
+        notes = lockstep.meet(self._place, batch) if lockstep.can_meet else None
+        if self._apart is not None:
+            self._apart.enter_context(lockstep.apart())
+        return notes
 
     def __len__(self) -> int:
         return len(self._batches)
@@ -55,12 +80,12 @@ class _Shares:
     def __iter__(self) -> Iterator[list[Any]]:
         self.weights.clear()
         batches = iter(self._batches if lockstep.is_leader else ())
-        while True:
+        for number in itertools.count():
             batch = next(batches, None)
-            notes = lockstep.meet(self._place, batch) if lockstep.can_meet else None
+            notes = self._meet(batch)
             if (batch := notes[0] if notes else batch) is None:
                 return
-            if notes is None or len(batch) < lockstep.size:
+            if notes is None or len(batch) < lockstep.size or (self.begins_whole and not number):
                 self.weights.append(1.0)
                 yield batch
             else:
@@ -71,33 +96,47 @@ class _Shares:
 
 class _Batches:
     def __init__(self, loader: DataLoader[Any], plain: Callable[[DataLoader[Any]], Any]) -> None:
-        self._name = f"the DataLoader of {type(loader.dataset).__name__}"
-        _randomness.enter()
-        self._close = weakref.finalize(self, _randomness.leave)
-        self._close.atexit = False
         if loader not in _twins or not loader.persistent_workers:
             _twins[loader] = copy.copy(loader)
             vars(_twins[loader]).update(batch_sampler=_Shares(loader), _iterator=None)
-        self._shares: Any = _twins[loader].batch_sampler
-        self._iterator = plain(_twins[loader])
+        self._loader, self._plain = _twins[loader], plain
+        self._shares: Any = self._loader.batch_sampler
+        self._iterator: Any = None
+        self._leave: weakref.finalize[[], _Batches] | None = None
 
     def __iter__(self) -> "_Batches":
         return self
 
     def __len__(self) -> int:
-        return len(self._iterator)
+        return len(self._loader)
 
     def __next__(self) -> Any:
         global weight
+        if self._leave is None or not self._leave.alive:
+            _randomness.enter()
+            self._leave = weakref.finalize(self, _randomness.leave)
+            self._leave.atexit = False
+        is_peek = self._iterator is None and _is_calling_next(sys._getframe(1))
+        if self._iterator is None:
+            self._shares.begins_whole = is_peek
+            self._iterator = self._plain(self._loader)
         try:
-            with ledger.sharing(lockstep.size):
+            with ledger.sharing(1 if is_peek else lockstep.size), self._shares.loading():
                 batch = next(self._iterator)
         except StopIteration:
-            self._close()
+            self._leave()
             raise
         weight = self._shares.weights.popleft()
-        ledger.note_split(self._name, not lockstep.is_alone)
+        if is_peek:
+            self._leave()
+        elif not lockstep.is_alone:
+            ledger.note_split(f"the DataLoader of {type(self._loader.dataset).__name__}")
         return batch
+
+
+def _is_calling_next(frame: FrameType) -> bool:
+    """Tutorials look at `next(iter(loader))` before they train, and count on the batch size there."""
+    return "next" in frame.f_code.co_names and "CALL" in dis.opname[frame.f_code.co_code[frame.f_lasti]]
 
 
 class _Randomness:
@@ -112,8 +151,9 @@ class _Randomness:
         if self.loops == 1:
             seed = int(torch.randint(2**31, (), device="cpu")) + lockstep.rank
             self._common = Generators(), random.getstate(), np.random.get_state()
-            for set_seed in (torch.manual_seed, random.seed, np.random.seed):
-                set_seed(seed)
+            with lockstep.apart():  # Otherwise every rank would get rank 0's seed.
+                for set_seed in (torch.manual_seed, random.seed, np.random.seed):
+                    set_seed(seed)
 
     def leave(self) -> None:
         self.loops -= 1
