@@ -1,8 +1,9 @@
 """The CNN's main test shares a job with the tape loops, in tests/auto/tensorflow."""
 
+import numpy as np
 import pytest
 
-from tests.auto.tensorflow.jobs import KERAS_SCRIPTS, compare
+from tests.auto.tensorflow.jobs import KERAS_SCRIPTS, assert_divided, compare, run
 
 pytestmark = pytest.mark.slow
 
@@ -10,6 +11,7 @@ pytestmark = pytest.mark.slow
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_forms_of_fit(ranks):
     names = ["py_dataset", "generator", "several_steps_at_once", "on_batch", "own_train_step", "attention"]
+    names.append("augmentation")
     targets = [KERAS_SCRIPTS / "functional.py", *(KERAS_SCRIPTS / f"forms.py:{name}" for name in names)]
     _, job = compare(targets, ranks, [KERAS_SCRIPTS / "forms.py:compiled"])
     assert "jit_compile was turned off" in job.output
@@ -35,3 +37,11 @@ def test_other_back_ends(backend, ranks):
         assert sum(rows in shares for rows in job.rows[name]) == len(whole) + checks
     assert "depends on the other rows" in job.output
     assert "the ranks have different batches" in job.output
+
+
+def test_mixed_precision():
+    name = "forms.py:mixed_precision"
+    plain, job = run([KERAS_SCRIPTS / name]), run([KERAS_SCRIPTS / name], 2)
+    assert_divided(plain, job, name, 2)
+    for expected, found in zip(plain.values[name][1:], job.values[name][1:], strict=True):  # All but the accuracy.
+        np.testing.assert_allclose(found, expected, atol=3e-3)

@@ -10,7 +10,8 @@ from halay._auto import tensorflow as auto_tensorflow
 from halay._auto.keras import _compat
 from halay._auto.patching import wrap
 from halay._auto.tensorflow import intercept, split
-from halay._auto.tensorflow.calls import Call, as_tf_variable
+from halay._auto.tensorflow._compat import as_tf_variable
+from halay._auto.tensorflow.calls import Call
 from halay._auto.tensorflow.state import NotYet, state
 from halay._config import Mode
 

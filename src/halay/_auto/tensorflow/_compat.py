@@ -95,6 +95,12 @@ def keep_traces_apart(is_special: Callable[[], bool]) -> None:
     wrap((function_context, "make_function_context"), make_context)
 
 
+def as_tf_variable(variable: Any) -> Any:
+    """The one in a Keras 3 variable, or None if it has none yet. Under mixed precision `value` is only a cast of it."""
+    value = variable if isinstance(variable, tf.Variable) else getattr(variable, "_value", None)
+    return value if isinstance(value, tf.Variable) else None
+
+
 def is_compiled(function: Any) -> bool:
     return bool(function._jit_compile)
 

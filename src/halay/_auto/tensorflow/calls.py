@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from halay._auto.tensorflow._compat import as_tf_variable
 from halay._auto.tensorflow.state import Unsplittable
 
 _LIBRARIES = ("keras.", "tf_keras.", "tensorflow.")
@@ -185,12 +186,6 @@ class Call:
 
 def is_array(leaf: Any) -> bool:
     return isinstance(leaf, tf.Tensor | np.ndarray | tf.Variable)
-
-
-def as_tf_variable(variable: Any) -> Any:
-    """A Keras 3 variable holds one, unless it has no value yet."""
-    value = variable if isinstance(variable, tf.Variable) else getattr(variable, "value", None)
-    return value if isinstance(value, tf.Variable) else None
 
 
 def _rank(array: Any) -> int | None:

@@ -90,3 +90,14 @@ def compiled():
     model = keras.Sequential([layers.Dense(6, "tanh"), layers.Dropout(0.4), layers.GaussianNoise(1), layers.Dense(1)])
     model.compile(keras.optimizers.SGD(0.1), "mse", jit_compile=True)
     return [*fitted(model, X, Y, batch_size=48), model.predict(X, verbose=0)]
+
+
+def augmentation():
+    changes = [layers.RandomFlip("horizontal"), layers.RandomRotation(0.1), layers.RandomZoom(0.1)]
+    model = classifier(layers.Reshape((2, 3, 1)), keras.Sequential(changes), layers.Flatten())
+    return fitted(model, X, Y, batch_size=48)
+
+
+def mixed_precision():
+    keras.mixed_precision.set_global_policy("mixed_float16")
+    return fitted(classifier(layers.BatchNormalization(), layers.Dropout(0.2)), X, Y, batch_size=48)
