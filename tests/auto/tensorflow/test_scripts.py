@@ -52,6 +52,7 @@ def test_other_styles(ranks):
     [
         ("rows_that_mix", "depends on the other rows"),
         ("tensor_in_an_attribute", "keeps a tensor in its attribute `energy`"),
+        ("tensor_in_a_global", "keeps a tensor in the variable KEPT"),
         ("numpy_noise", "gives another result each time"),
         ("static_batch_size", "needs to know the size of the batch"),
     ],

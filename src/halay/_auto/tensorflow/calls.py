@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from halay._auto.reachable import Containers
 from halay._auto.tensorflow._compat import as_tf_variable
 from halay._auto.tensorflow.state import Unsplittable
 
@@ -158,7 +159,10 @@ class Call:
 
     @contextlib.contextmanager
     def attributes_kept(self) -> Iterator[list[str]]:
-        """Undoes what a pass sets on the model. Gives the names of the script's own attributes that got tensors."""
+        """Undoes what a pass sets on the model. Gives the script's own attributes and variables that got tensors."""
+        outside = Containers()
+        for member in self.members():
+            outside.note_variables(member)
         own = set(map(id, self.own_members()))
         before = [
             (member, {name: (value, _contents(value)) for name, value in vars(member).items()})
@@ -168,6 +172,7 @@ class Call:
         try:
             yield holders
         finally:
+            holders += outside.restore(lambda entry: any(isinstance(leaf, tf.Tensor) for leaf in _flat(entry)))
             for member, earlier in before:
                 for name in vars(member).keys() - self.library_attributes:
                     value, contents = earlier.get(name, (_MISSING, None))
@@ -176,7 +181,7 @@ class Call:
                         continue
                     has_tensor = any(isinstance(leaf, tf.Tensor) for leaf in new)
                     if id(member) in own and has_tensor:
-                        holders.append(name)
+                        holders.append(f"its attribute `{name}`")
                     if id(member) in own or has_tensor:
                         _restore(vars(member), name, value, contents)
 

@@ -132,7 +132,7 @@ class _Checker:
             tape.watch(_floats(inputs))
             result = self._call.run(inputs)
         if holders:
-            raise Unsplittable(f"it keeps a tensor in its attribute `{holders[0]}`")
+            raise Unsplittable(f"it keeps a tensor in {holders[0]}")
         return _Outcome(trial, result, tape, inputs)
 
     @contextlib.contextmanager

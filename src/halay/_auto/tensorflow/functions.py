@@ -15,7 +15,7 @@ import tensorflow as tf
 from halay._auto.ledger import ledger
 from halay._auto.lockstep import lockstep
 from halay._auto.patching import wrap
-from halay._auto.tensorflow import _compat, meetings, split
+from halay._auto.tensorflow import _compat, loading, meetings, split
 from halay._auto.tensorflow.calls import Call
 from halay._auto.tensorflow.meetings import Run
 from halay._auto.tensorflow.state import state
@@ -60,6 +60,7 @@ def _call_module(original: Any, module: Any, /, *args: Any, **kwargs: Any) -> An
 
 
 def _call_function(original: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    loading.release_iterators((*args, *kwargs.values()))
     if tf.config.functions_run_eagerly():
         enter = functools.partial(original, function)
     else:

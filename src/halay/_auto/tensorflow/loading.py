@@ -6,7 +6,7 @@ So every rank still gets the whole batch, and what follows is as under `--auto`.
 import collections
 import itertools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -84,10 +84,23 @@ def _take(iterator: Any) -> tuple[bool, Any]:
     try:
         return True, batches.take()
     except _Parted:
-        del vars(iterator)[_ATTRIBUTE]
-        with tf.init_scope():
-            collections.deque(itertools.islice(iterator, batches.taken), 0)
+        _release(iterator)
         return False, None
+
+
+def release_iterators(arguments: Iterable[Any]) -> None:
+    """Of a tf.function. A trace that exists already would take its batches from the start of the own pipeline."""
+    for argument in arguments if _is_installed else ():
+        if isinstance(argument, tf.data.Iterator) and _ATTRIBUTE in vars(argument):
+            _release(argument)
+
+
+def _release(iterator: Any) -> None:
+    taken = vars(iterator).pop(_ATTRIBUTE).taken
+    with tf.init_scope():
+        collections.deque(itertools.islice(iterator, taken), 0)
+    if taken:
+        ledger.remark("A tf.data iterator went on with its own pipeline. After a shuffle, that pass repeats samples.")
 
 
 def _next(original: Any, iterator: Any) -> Any:

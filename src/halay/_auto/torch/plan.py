@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from halay._auto import rows
 from halay._auto.lockstep import lockstep
+from halay._auto.reachable import outer_variables, read_variable
 from halay._auto.torch import exchange, trees
 from halay._auto.torch._compat import hooks_of, is_ordinary, own_attributes
 from halay._auto.torch.axes import Axis, Obstacle, Share
-from halay._auto.torch.memory import outer_variables, read_variable
 from halay._auto.torch.rules import Replay, Rule, Site, joint_batch_norm
 
 # For each tensor among the arguments, the dimension that holds the rows, if any does.

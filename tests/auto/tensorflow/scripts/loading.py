@@ -29,4 +29,7 @@ def fit():
 def loops():
     uneven = names(13).shuffle(13).map(load).batch(4).repeat(2).skip(1).map(lambda x, y: x["x"] * 2)
     even = names(13).map(load).batch(4, drop_remainder=True)
-    return [*uneven, *[y for _, y in even.as_numpy_iterator()], np.zeros(1)]
+    take, both_ways = tf.function(lambda batches: next(batches)[0]["x"]), iter(even)
+    take(iter(even))
+    mixed = [next(both_ways)[0]["x"], take(both_ways), next(both_ways)[0]["x"]]
+    return [*mixed, *uneven, *[y for _, y in even.as_numpy_iterator()], np.zeros(1)]

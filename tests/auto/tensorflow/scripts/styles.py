@@ -152,6 +152,20 @@ def tensor_in_an_attribute():
     return [*train(mlp(keeper)), keeper.energy]
 
 
+KEPT = []
+
+
+class Appends(layers.Layer):
+    def call(self, x):
+        if tf.executing_eagerly():
+            KEPT.append(x)
+        return x
+
+
+def tensor_in_a_global():
+    return [*train(mlp(Appends())), *KEPT]
+
+
 class Noisy(layers.Layer):
     def call(self, x):
         return x + np.random.normal(size=x.shape[1:]).astype("float32")
