@@ -60,16 +60,20 @@ def _meet_on_trial(place: str, note: Note) -> list[Note]:
     return [(first, second) for _, first, second in posts.view(np.float64).tolist()]
 
 
-def _refuse_if_cut_off() -> None:
+def where_cut_off() -> str:
+    """Where this code runs, if no other rank can be reached from there."""
     if current.is_forked:
-        where = "in a child process, such as a data loader's worker"
-    elif lockstep.is_alone:
-        where = "after the script's last line, when the other ranks have left"
-    elif threading.current_thread() is not threading.main_thread() and not _compat.is_in_backward():
-        where = "in a thread other than the main one"
-    else:
-        return
-    raise RuntimeError(
-        f"--shard has spread this tensor over the ranks, so it cannot be read {where}. Do this in the script's main "
-        "thread, or make a whole copy there first: torch.tensor(tensor.detach().cpu().numpy())."
-    )
+        return "in a child process, such as a data loader's worker"
+    if lockstep.is_alone:
+        return "after the script's last line, when the other ranks have left"
+    if threading.current_thread() is not threading.main_thread() and not _compat.is_in_backward():
+        return "in a thread other than the main one"
+    return ""
+
+
+def _refuse_if_cut_off() -> None:
+    if where := where_cut_off():
+        raise RuntimeError(
+            f"--shard has spread this tensor over the ranks, so it cannot be read {where}. Do this in the script's "
+            "main thread, or make a whole copy there first: torch.tensor(tensor.detach().cpu().numpy())."
+        )

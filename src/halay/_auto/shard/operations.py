@@ -12,7 +12,7 @@ from torch import Tensor
 
 from halay._auto.shard import _compat, meetings, reductions
 from halay._auto.shard._compat import Operation
-from halay._auto.shard.store import Store, own_part
+from halay._auto.shard.store import Reinterpreted, Store, own_part
 from halay._auto.shard.tensor import Spread, fills_store, flatten, is_aligned, span, view_in, wrap
 
 Arguments = dict[str, Any]
@@ -24,8 +24,8 @@ _ELEMENTWISE |= {"_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad
 _RANDOM_FILLS = {"uniform_", "normal_", "bernoulli_", "random_", "exponential_", "cauchy_", "log_normal_"}
 _NEW = {"new_empty", "new_zeros", "new_ones", "new_full", "new_empty_strided"}
 _RESHAPING = {"t_", "transpose_", "squeeze_", "unsqueeze_"}
-# Views that read the memory in another way. They get a copy.
-_REINTERPRETING = {"view_as_complex", "view_as_real", "_conj", "_neg_view"}
+# Views that change a sign as they read. They get a copy.
+_NEGATING = {"_conj", "_neg_view"}
 _UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
 
 
@@ -34,7 +34,7 @@ def dispatch(operation: Operation, args: tuple[Any, ...], kwargs: Arguments) -> 
     if is_composite:  # Only in inference mode do these arrive in one piece.
         return _compat.decompose(operation, *args, **kwargs)
     given = dict(zip(names, args, strict=False)) | kwargs
-    if operation.is_view and name not in _REINTERPRETING and "dtype" not in given:
+    if operation.is_view and name not in _NEGATING:
         return _view(operation, args, kwargs)
     if torch.Tag.inplace_view in operation.tags:
         if name not in _RESHAPING:
@@ -45,8 +45,15 @@ def dispatch(operation: Operation, args: tuple[Any, ...], kwargs: Arguments) -> 
         return _compat.apply_to_wrapper(operation, *args, **kwargs)
     if name.startswith(("_foreach_", "_fused_", _UNSCALE)) and isinstance(args[0], list) and len(args[0]) > 1:
         return _one_by_one(operation, given, len(args[0]))
-    if _written(operation, given):
+    if targets := _written(operation, given):
         meetings.before_write()
+    result = _compute(operation, given)
+    for target in targets:
+        target._halay_store.after_write()
+    return result
+
+
+def _compute(operation: Operation, given: Arguments) -> Any:
     for way in (_new, _on_pieces, reductions.reduce):
         if (result := way(operation, given)) is not NotImplemented:
             return result
@@ -54,18 +61,18 @@ def dispatch(operation: Operation, args: tuple[Any, ...], kwargs: Arguments) -> 
 
 
 def _view(operation: Operation, args: tuple[Any, ...], kwargs: Arguments) -> Any:
-    base = args[0]
+    base, store = args[0], args[0]._halay_store
     is_expanded = base._halay_is_expanded or _compat.traits(operation).name == "expand"
 
     def make(layout: Tensor) -> Spread:
-        view = wrap(base._halay_store, layout)
+        view = wrap(store if layout.dtype == base.dtype else Reinterpreted(store, layout.dtype), layout)
         if is_expanded:
             view._halay_is_expanded = True
         return view
 
     # Autograd gives a view the version counter of its base, so both or neither must be inference tensors.
     with torch.inference_mode(base.is_inference()):
-        hollow = view_in(torch.empty(base._halay_store.count, device="meta"), 0, base)
+        hollow = view_in(torch.empty(store.count, dtype=base.dtype, device="meta"), 0, base)
         return _map(make, operation(hollow, *args[1:], **kwargs))
 
 

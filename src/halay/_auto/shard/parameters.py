@@ -1,5 +1,6 @@
 """Spreads each large parameter as soon as a module takes it, so that a model is never whole."""
 
+import gc
 import weakref
 from collections.abc import Iterable
 
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 
 from halay._auto.lockstep import lockstep
 from halay._auto.shard import _compat, meetings, memory, operations, store
-from halay._auto.shard.tensor import Spread, attributes, spread, whole
+from halay._auto.shard.tensor import Spread, alias, attributes, spread, whole
 from halay._auto.torch.policy import policy
 
 # Smaller tensors, such as biases, would save less memory than their exchanges cost in time.
@@ -37,12 +38,15 @@ def is_worth_spreading(tensor: Tensor) -> bool:
 
 def _prepare(model: nn.Module) -> None:
     """Before a call, for what is still whole: it has waited, or its module is lazy or was unpickled."""
+    if _waiting and any(id(parameter) in _waiting for parameter in model.parameters()):
+        gc.collect()  # The ranks must agree on whether the script still holds its memory.
     for module in model.modules():
         for parameter in _compat.own_parameters(module):
             if _needs_whole_weight(module):
                 _make_whole(parameter)
             else:
                 _make_spread(parameter)
+    store.free_lodgings()
     memory.note_model(model)
 
 
@@ -76,11 +80,14 @@ def _needs_whole_weight(module: nn.Module) -> bool:
 def _make_spread(parameter: nn.Parameter) -> None:
     label = _labels.pop(id(parameter)) if _waiting.pop(id(parameter), None) is not None else None
     if is_worth_spreading(parameter) and not (_compat.has_hooks(parameter) or id(parameter) in _kept_whole):
+        divide = alias if _compat.shares_memory(parameter) else spread
         with torch.inference_mode(parameter.is_inference()):
-            _become(parameter, nn.Parameter(spread(parameter, label), parameter.requires_grad))
+            _become(parameter, nn.Parameter(divide(parameter, label), parameter.requires_grad))
 
 
 def _make_whole(parameter: nn.Parameter) -> None:
+    if _waiting.pop(id(parameter), None) is not None:
+        del _labels[id(parameter)]
     if isinstance(parameter, Spread):
         with torch.inference_mode(parameter.is_inference()):
             _become(parameter, nn.Parameter(whole(parameter), parameter.requires_grad))
@@ -104,6 +111,9 @@ def _guard_data() -> None:
     """`plain.data = spread` would leave a tensor that has no memory."""
 
     def assign(tensor: Tensor, value: Tensor) -> None:
-        _compat.own_data.__set__(tensor, whole(value) if isinstance(value, Spread) else value)
+        if isinstance(value, Spread):
+            elements = value._halay_store.lodging()
+            value = elements.as_strided(value.shape, value.stride(), elements.storage_offset() + value.storage_offset())
+        _compat.own_data.__set__(tensor, value)
 
     Tensor.data = property(_compat.own_data.__get__, assign)  # type: ignore[assignment]

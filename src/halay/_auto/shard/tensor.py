@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from halay._auto.shard import _compat, meetings
-from halay._auto.shard.store import Store, own_part
+from halay._auto.shard.store import Reinterpreted, Store, free_lodgings, lodger_of, own_part
 
 _OWN_ATTRIBUTES = ("_halay_store", "_halay_is_expanded", _compat.PARAMETER_MARK)
 
@@ -43,7 +43,8 @@ class Spread(Tensor):
                     "--shard cannot set the `.data` of a spread tensor to a tensor on the meta device. "
                     "Assign a new nn.Parameter in its place."
                 )
-            value = spread(value, self._halay_store.label)
+            free_lodgings()
+            value = alias(value, self._halay_store.label)
         _compat.own_data.__set__(self, value)
         self._halay_store, self._halay_is_expanded = value._halay_store, value._halay_is_expanded
 
@@ -52,7 +53,7 @@ class Spread(Tensor):
             raise RuntimeError("Only Tensors created explicitly by the user (graph leaves) support deepcopy.")
         store = self._halay_store
         if id(store) not in memo:
-            memo[id(store)] = Store(store.piece.clone(), store.count)
+            memo[id(store)] = store.clone()
         twin = wrap(memo[id(store)], self)
         twin.requires_grad = self.requires_grad
         vars(twin).update(copy.deepcopy(attributes(self), memo))
@@ -155,6 +156,14 @@ def spread(tensor: Tensor, label: int | None = None) -> Spread:
     return wrap(Store(own_part(flatten(tensor.detach(), layout)).clone(), tensor.numel(), label), layout)
 
 
+def alias(tensor: Tensor, label: int | None = None) -> Spread:
+    """`spread`, but the two share their memory for as long as the script holds the plain one."""
+    tensor = tensor.detach().resolve_conj().resolve_neg()
+    first, end = span(tensor)
+    store = lodger_of(tensor.as_strided([end - first], [1], first), label)
+    return wrap(store, torch.empty_strided(tensor.shape, tensor.stride(), device="meta"))
+
+
 def whole(tensor: Spread) -> Tensor:
     """A plain copy, outside autograd. All ranks must call this."""
     return view_in(*tensor._halay_store.gather(*span(tensor)), tensor)
@@ -180,6 +189,8 @@ def flatten(tensor: Tensor, layout: Tensor) -> Tensor:
 def fills_store(tensor: Spread) -> bool:
     """Whether it shows each element of its store once, so that an operation on the pieces is one on the tensor."""
     if tensor._halay_is_expanded or tensor.numel() != tensor._halay_store.count or tensor.storage_offset():
+        return False
+    if isinstance(tensor._halay_store, Reinterpreted):
         return False
     if tensor.is_contiguous():
         return True

@@ -56,9 +56,50 @@ def initial_weights():
     assert pair[0].weight is pair[1].weight is shared
     pair.append(FilledLate()).append(nn.Linear(WIDE, WIDE))
     small = nn.Parameter(torch.empty(0))
-    small.data = shared.data
     note_shares(pair)
+    small.data = shared.data
     return model.state_dict(), pair.state_dict(), Language().state_dict(), small
+
+
+@case
+def aliases():
+    model, seen = mlp(), []
+    first, second = model[0].weight, model[2].weight
+    given, kept = torch.randn(WIDE, WIDE).t() / 9, torch.randn(2, WIDE, WIDE) / 9
+    first.data = given
+    model.insert(1, nn.Linear(WIDE, WIDE))
+    model[1].weight = nn.Parameter(kept[1])
+    plain = nn.Parameter(torch.empty(0))
+    plain.data = second.data[3:]
+    pairs, bits = torch.view_as_complex(second.data.view(WIDE, -1, 2)), second.data.view(torch.int16)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    for x, y in batches():
+        optimizer.zero_grad()
+        turned = torch.view_as_complex(second.view(-1, 2)) * (1 + 2j)
+        (F.cross_entropy(model(x), y) + turned.abs().mean()).backward()
+        optimizer.step()
+        seen += [given.clone(), kept.clone(), plain.data.clone(), torch.view_as_real(pairs).clone()]
+        for each in (given, kept, plain.data):
+            each.mul_(0.9)
+        pairs[1:].mul_(1j)
+        bits[:, 3::8].bitwise_and_(0x7FFF)
+    del given, kept, plain, each
+    train(model, optimizer)
+    return seen, model.state_dict(), copy.deepcopy(pairs).abs()
+
+
+@case
+def parameters_cut_from_others():
+    model, large = mlp(), nn.Linear(WIDE, 3 * WIDE)
+    model[0].weight = nn.Parameter(large.weight.data[WIDE : 2 * WIDE])
+    model[2].weight.data = torch.randn(WIDE, 2 * WIDE)[:, ::2]
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    for x, y in batches():
+        optimizer.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        optimizer.step()
+    note_shares(large)
+    return model.state_dict(), large.state_dict()
 
 
 @case
