@@ -105,6 +105,50 @@ def test_files_behave_as_in_one_process_whichever_rank_is_late(tmp_path, size, l
 
 
 @pytest.mark.slow
+def test_what_workers_have_written_is_there_once_the_script_has_waited_for_them(tmp_path):
+    code = """
+    import multiprocessing, threading
+    from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+
+    def prepare(name):
+        time.sleep(0.2 * (rank == 0))
+        pathlib.Path(f"{name}.txt").write_text(name)
+
+    for kind in (ThreadPoolExecutor, ProcessPoolExecutor):
+        with kind(2) as pool:
+            pool.map(prepare, [kind.__name__ + each for each in "abc"])
+        see(sorted(os.listdir()))
+    with multiprocessing.Pool(2) as pool:
+        pool.map(prepare, "de")
+        see(sorted(os.listdir()))
+        list(pool.imap(prepare, "fg"))
+    see(sorted(os.listdir()))
+    for kind in (threading.Thread, multiprocessing.Process):
+        worker = kind(target=prepare, args=[kind.__name__])
+        worker.start()
+        worker.join()
+        see(sorted(os.listdir()))
+    """
+    assert_as_plain(tmp_path, code)
+
+
+@pytest.mark.slow
+def test_a_command_is_stopped_by_its_process_id(tmp_path):
+    code = """
+    import signal
+
+    server = subprocess.Popen(["sleep", "30"])
+    os.kill(server.pid, signal.SIGTERM)
+    see(server.wait())
+    attempt(os.kill, server.pid, 0)
+    server = subprocess.Popen(["sleep", "30"], start_new_session=True)
+    os.killpg(os.getpgid(server.pid), signal.SIGKILL)
+    see(server.wait())
+    """
+    assert_as_plain(tmp_path, code)
+
+
+@pytest.mark.slow
 def test_a_full_disk_reaches_every_rank(tmp_path):
     code = """
     def save(size):

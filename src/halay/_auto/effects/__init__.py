@@ -23,6 +23,7 @@ from halay._auto.effects import (
     storage,
     temporary,
     web,
+    workers,
 )
 from halay._auto.imports import when_imported
 from halay._auto.lockstep import lockstep
@@ -36,7 +37,7 @@ def install() -> None:
 
 
 def _patch() -> None:
-    for part in (opening, looking, folders, commands, locks, web, libraries):
+    for part in (opening, looking, folders, commands, locks, web, libraries, workers):
         part.install()
     originals.replace_copies()
     temporary.install()

@@ -27,6 +27,8 @@ def install() -> None:
     replace(subprocess.Popen, "__init__", _start)
     for name in ("wait", "poll", "communicate", "send_signal"):
         replace(subprocess.Popen, name, _follow)
+    for name in ("kill", "killpg", "getpgid"):
+        replace(os, name, _by_process_id)
 
 
 def _words(command: Any) -> list[str]:
@@ -103,6 +105,21 @@ def _start_nothing(original: Callable[..., None], process: Any, args: Any, optio
     if options.get("stdin") == subprocess.PIPE:
         process.stdin = open(os.devnull, "w" if process.text_mode else "wb")  # noqa: SIM115
     _started[process] = False
+
+
+def _by_process_id(original: Callable[..., Any], /, pid: int, *args: Any) -> Any:
+    """A rank that has only pretended to start a command holds an id that is nobody's, or by now a stranger's."""
+    is_real = next((is_real for process, is_real in list(_started.items()) if process.pid == pid), None)
+    if is_real is None or (is_real and original.__name__ == "getpgid"):
+        return original(pid, *args)
+    if original.__name__ == "getpgid":
+        return pid
+
+    def call() -> None:
+        if is_real:
+            original(pid, *args)
+
+    return single.share("a signal to a command", call, meanwhile=call, otherwise=call, reads=True)
 
 
 def _follow(original: Callable[..., Any], process: Any, /, *args: Any, **kwargs: Any) -> Any:
