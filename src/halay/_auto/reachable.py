@@ -13,6 +13,7 @@ import numpy as np
 DEPTH = 3
 # What holds more is data, whose entries are not searched for further containers.
 _SEARCHED = 256
+_ARRAY_BYTES = 1 << 20
 _NOT_SEARCHED = ("logging", "threading", "queue", "tqdm", "halay", "torch", "tensorflow", "keras", "tf_keras")
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
@@ -25,7 +26,7 @@ class Containers:
     def note(self, value: Any, label: str, depth: int) -> None:
         if isinstance(value, random.Random | np.random.RandomState | np.random.Generator):
             self.generators += [] if isinstance(value, random.SystemRandom) else [value]
-        elif isinstance(value, list | dict | set | collections.deque | types.CellType | tuple):
+        elif isinstance(value, list | dict | set | collections.deque | types.CellType | tuple) or _is_tally(value):
             if id(value) in self._saved:
                 return
             contents = _contents(value)
@@ -36,6 +37,7 @@ class Containers:
             self.note(vars(value), label, depth - 1)
 
     def note_variables(self, model: object) -> None:
+        self.note(type(model), f"the class {type(model).__name__}", DEPTH)
         for holder, name in outer_variables(model):
             self.note(holder, "a variable outside itself", 0)
             self.note(read_variable(holder, name), f"the variable {name}", DEPTH)
@@ -90,11 +92,17 @@ def _names(code: types.CodeType) -> Iterator[str]:
 
 
 def _is_scripts(function: Any) -> bool:
-    if not isinstance(function, types.FunctionType):
+    if not isinstance(function, types.FunctionType) or function.__globals__.get("__name__", "").startswith("halay."):
         return False
-    return (
-        not function.__code__.co_filename.startswith(_LIBRARIES) and "-packages/" not in function.__code__.co_filename
-    )
+    path = function.__code__.co_filename
+    return not path.startswith(_LIBRARIES) and "-packages/" not in path
+
+
+def _is_tally(value: Any) -> bool:
+    """A small array or a class of the script's, in which a model may count."""
+    if isinstance(value, np.ndarray):
+        return value.flags.writeable and value.nbytes <= _ARRAY_BYTES and not value.dtype.hasobject
+    return isinstance(value, type) and any(map(_is_scripts, vars(value).values()))
 
 
 def _is_plain_object(value: Any) -> bool:
@@ -111,6 +119,10 @@ def _contents(container: Any) -> list[Any]:
             return [container.cell_contents]
         except ValueError:
             return []
+    if isinstance(container, np.ndarray):
+        return [container.tobytes()]
+    if isinstance(container, type):
+        container = {name: value for name, value in vars(container).items() if not name.startswith("__")}
     if isinstance(container, dict):
         return [*container.values(), *container]
     return list(container)
@@ -118,7 +130,7 @@ def _contents(container: Any) -> list[Any]:
 
 def _is_same(new: list[Any], old: list[Any]) -> bool:
     def is_same(a: Any, b: Any) -> bool:
-        return a is b or (type(a) is type(b) and isinstance(a, int | float | str) and bool(a == b))
+        return a is b or (type(a) is type(b) and isinstance(a, int | float | str | bytes) and bool(a == b))
 
     return len(new) == len(old) and all(map(is_same, new, old))
 
@@ -126,6 +138,11 @@ def _is_same(new: list[Any], old: list[Any]) -> bool:
 def _refill(container: Any, contents: list[Any]) -> None:
     if isinstance(container, types.CellType):
         container.cell_contents = contents[0] if contents else None
+    elif isinstance(container, np.ndarray):
+        container[...] = np.frombuffer(contents[0], container.dtype).reshape(container.shape)
+    elif isinstance(container, type):
+        for name, value in zip(contents[len(contents) // 2 :], contents, strict=False):
+            setattr(container, name, value)
     elif isinstance(container, dict):
         old = dict(zip(contents[len(contents) // 2 :], contents, strict=False))
         for key in container.keys() - old.keys():

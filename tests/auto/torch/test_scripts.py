@@ -1,5 +1,7 @@
 """Plain scripts equal their single-process results, with the work divided."""
 
+import re
+
 import pytest
 import torch
 
@@ -34,10 +36,9 @@ def test_each_script_equals_its_own_result(size, plain, tmp_path, subtests):
     for name in NAMES:
         with subtests.test(name):
             assert_equal_and_divided(name, plain, split)
-    assert "Regressor is not split by rows, because it uses activation checkpointing. Its layers" in split.errors
-    assert "Sequential is not split by rows, because a hook watches its Linear" in split.errors
-    assert "Coupled is not split by rows, because it combines the rows, with mean" in split.errors
-    assert split.errors.count("is not split") == 3, "every other model is split as a whole"
+    assert "CountsInArray is not split by rows, because it changes CountsInArray's attributes. Its" in split.errors
+    whole = re.search(r"Split: (.*)", split.errors)[1]
+    assert "Net (" in whole and "Sequential (" in whole, "models with batch norm and dropout are split as a whole"
 
 
 @pytest.mark.slow

@@ -31,20 +31,25 @@ peek = iter(DataLoader(range(8), 4))
 assert len(next(peek)) == 4
 torch.manual_seed(2)
 model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
-optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5)
+scale, table = torch.ones(1, requires_grad=True), nn.Embedding(3, 1)
+optimizer = torch.optim.SGD([*model.parameters(), scale, table.weight], lr=0.1, momentum=0.5)
 order = torch.Generator().manual_seed(1)
 loader = DataLoader(Samples(), 250, shuffle=True, generator=order, num_workers=WORKERS)
 for index, x, y in loader:
     seen += index.tolist()
     noise = torch.rand(len(x))[0].item()
     optimizer.zero_grad()
-    nn.functional.mse_loss(model(x), y).backward()
+    nn.functional.mse_loss(scale * model(x.requires_grad_()) + table(index % 3), y).backward()
     optimizer.step()
 loads, part = len(loaded), random_split(range(10), [5, 5])[0].indices
 with torch.no_grad():
     error = sum((model(x) - y).square().sum() for _, x, y in DataLoader(Samples(), 999)) / SAMPLES
+for batch in DataLoader(range(8), 4):
+    pass
+model.eval()
+assert sum(len(batch) for batch in DataLoader(range(8), 4)) == 8
 print(json.dumps({"seen": seen, "loads": loads, "noise": noise, "part": part, "steps": len(loader)}))
-torch.save([model.state_dict(), error], sys.argv[1])
+torch.save([model.state_dict(), error, scale, table.weight], sys.argv[1])
 """
 
 
@@ -66,5 +71,6 @@ def test_each_rank_loads_its_share(size, samples, workers, tmp_path):
     assert {index for each in said for index in each["seen"]} == set(range(samples))
     assert len({each["noise"] for each in said}) == size, "augmentations differ between the shares"
     assert len({str(each["part"]) for each in said}) == 1, "and afterwards the ranks agree again"
+    assert "halay: A loop over a DataLoader trained nothing" in errors
     assert "the DataLoader of Samples" in errors
     assert "alone" not in errors.replace("one rank alone", "").replace("One rank alone", "")

@@ -98,11 +98,25 @@ def _shared_leaves(roots: Sequence[Any]) -> list[Tensor] | None:
     with ledger.checking():
         nodes = graph.nodes(roots)
         leaves = [leaf for leaf in graph.leaves(nodes) if not policy.is_sharded(leaf)]
-        leaves.sort(key=lambda leaf: _numbers.get(leaf, math.inf))
-        if not (leaves and leaves[0] in _numbers) and not any(map(exchange.crosses_ranks, nodes)):
-            return None
-        # With --split-data, any other leaf is taken for an input, which is this rank's own.
-        return leaves if loaders.weight is None else [leaf for leaf in leaves if isinstance(leaf, nn.Parameter)]
+    if loaders.weight is not None:
+        loaders.note_backward()
+        _register_weights([leaf for leaf in leaves if leaf not in _numbers])
+        leaves = [leaf for leaf in leaves if leaf in _numbers]
+    leaves.sort(key=lambda leaf: _numbers.get(leaf, math.inf))
+    is_shared = (leaves and leaves[0] in _numbers) or any(map(exchange.crosses_ranks, nodes))
+    return leaves if is_shared and not lockstep.is_alone else None
+
+
+def _register_weights(leaves: list[Tensor]) -> None:
+    """With --split-data a leaf is a weight, or else an input, which differs between the ranks or looks like a batch."""
+    if not leaves:
+        return
+    own = [(fingerprints.of_sample(leaf), loaders.is_like_batch(leaf)) for leaf in leaves]
+    notes = lockstep.meet(f"backward() for {len(leaves)} new tensors", own)
+    for leaf, by_rank in zip(leaves, zip(*notes or (), strict=True), strict=False):
+        is_common = fingerprints.first_stray([[fingerprint] for fingerprint, _ in by_rank]) is None
+        if isinstance(leaf, nn.Parameter) or (is_common and not by_rank[0][1]):
+            _numbers[leaf] = next(_counter)
 
 
 def _meet(losses: Sequence[Any], leaves: list[Tensor]) -> bool:
@@ -145,7 +159,7 @@ def _average_results(run: Callable[[], Any], leaves: list[Tensor], inputs: Any) 
     def average(source: Any, gradient: Tensor | None) -> Tensor | None:
         if loaders.weight is None:
             return _average(gradient)
-        if gradient is None or not isinstance(source, nn.Parameter):
+        if gradient is None or not isinstance(source, Tensor) or source not in _numbers:
             return gradient
         return _average(gradient * loaders.weight)
 

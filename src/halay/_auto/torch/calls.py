@@ -108,6 +108,7 @@ def _run_own_batch(call: Call) -> Any:
             call.run_whole()
     if backward.register(call.module):  # It may have been built in a loop, from this rank's own random numbers.
         _adopt(call, list(call.module.parameters()))
+    loaders.note_model(call.module)
     gain = lockstep.size if loaders.is_in_loop() else 1
     with ledger.sharing(gain) as busy:
         result = call.run_whole()

@@ -16,7 +16,7 @@ from torch import Tensor
 import halay.torch as hvd
 from halay._auto.lockstep import lockstep
 from halay._auto.torch import axes, comparison, exchange, graph, trees
-from halay._auto.torch._compat import is_compiled, is_ordinary, unobserved
+from halay._auto.torch._compat import is_compiled, is_ordinary, own_attributes, unobserved
 from halay._auto.torch.axes import Obstacle, Share
 from halay._auto.torch.memory import Buffers, Generators, PythonState, buffers_of
 from halay._auto.torch.plan import Call, Dims, Plan, own_share
@@ -58,11 +58,16 @@ def find_plan(call: Call) -> Plan:
     guesses = [(dims, call.count_rows(dims) or 0) for dims in call.guesses()]
     if not guesses:
         raise Obstacle("none of its arguments is a tensor with rows")
+    if any(isinstance(value, Iterator) for module in call.modules for value in own_attributes(module)):
+        raise Obstacle("it holds an iterator, which a check could not wind back")
     reasons = ["its batch has fewer rows than there are ranks"] * (guesses[0][1] < lockstep.size)
     trial, coupled = None, set()
     for dims, count in guesses:
         leading = next(dim for dim in dims if dim is not None)
         if count < lockstep.size or leading in coupled:
+            continue
+        if count in trees.lengths(call.arguments):
+            reasons.append("an argument that is no tensor has an entry for each row")
             continue
         if trial is None and agree(_has_equal_rows(call, dims))[0]:
             raise Inconclusive  # Equal rows, as in a dummy batch, would hide that they are combined.
@@ -108,7 +113,7 @@ class _Trial:
         for inner in ((), ("results",), ("draws",), ("draws", "results")):
             if merged.issuperset(inner):
                 try:
-                    plan = self._run_share(Plan(dims), self._outline, share, inner, merged)
+                    plan = self._run_share(Plan(dims, numbers=self._call.numbers), self._outline, share, inner, merged)
                     plan.gain = self._measure_gain(plan, self._outline.seconds, share)
                     return plan
                 except _Mismatch as error:

@@ -15,17 +15,36 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from halay._auto import rows
 from halay._auto.ledger import ledger
 from halay._auto.lockstep import lockstep
+from halay._auto.torch import trees
 from halay._auto.torch.memory import Generators
+from halay._errors import notice
 
 # What this rank's last batch counts for, where the mean over the ranks is 1. None without --split-data.
 weight: float | None = None
 # Each loader's twin is kept, since it may have persistent workers.
 _twins: weakref.WeakKeyDictionary[DataLoader[Any], DataLoader[Any]] = weakref.WeakKeyDictionary()
+_models: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+_backward_passes = 0
+_batch_shapes: set[torch.Size] = set()
+
+
+def note_model(module: nn.Module) -> None:
+    _models[id(module)] = module
+
+
+def note_backward() -> None:
+    global _backward_passes
+    _backward_passes += 1
+
+
+def is_like_batch(tensor: torch.Tensor) -> bool:
+    return tensor.dim() > 1 and tensor.shape in _batch_shapes
 
 
 def install() -> None:
@@ -54,6 +73,7 @@ class _Shares:
         self._place = f"the next batch of {type(loader.dataset).__name__}"
         self.weights: collections.deque[float] = collections.deque()
         self.begins_whole = False
+        self.dealt = 0
         self._apart: contextlib.ExitStack | None = None
 
     @contextlib.contextmanager
@@ -80,16 +100,22 @@ class _Shares:
     def __iter__(self) -> Iterator[list[Any]]:
         self.weights.clear()
         batches = iter(self._batches if lockstep.is_leader else ())
+        passes_before = _backward_passes
         for number in itertools.count():
-            batch = next(batches, None)
-            notes = self._meet(batch)
-            if (batch := notes[0] if notes else batch) is None:
+            is_evaluating = _backward_passes == passes_before and {each.training for each in _models.values()} == {
+                False
+            }
+            own = next(batches, None), is_evaluating or (self.begins_whole and not number)
+            notes = self._meet(own)
+            batch, is_whole = notes[0] if notes else own
+            if batch is None:
                 return
-            if notes is None or len(batch) < lockstep.size or (self.begins_whole and not number):
+            if notes is None or is_whole or len(batch) < lockstep.size:
                 self.weights.append(1.0)
                 yield batch
             else:
                 start, count = rows.share(len(batch), lockstep.rank, lockstep.size)
+                self.dealt += 1
                 self.weights.append(count * lockstep.size / len(batch))
                 yield batch[start : start + count]
 
@@ -102,6 +128,7 @@ class _Batches:
         self._loader, self._plain = _twins[loader], plain
         self._shares: Any = self._loader.batch_sampler
         self._iterator: Any = None
+        self._before = _backward_passes, self._shares.dealt
         self._leave: weakref.finalize[[], _Batches] | None = None
 
     def __iter__(self) -> "_Batches":
@@ -125,13 +152,27 @@ class _Batches:
                 batch = next(self._iterator)
         except StopIteration:
             self._leave()
+            if _backward_passes == self._before[0] and self._shares.dealt > self._before[1]:
+                _warn_of_partial_results()
             raise
+        _batch_shapes.clear()
+        _batch_shapes.update(tensor.shape for tensor in trees.flatten(batch)[0])
         weight = self._shares.weights.popleft()
         if is_peek:
             self._leave()
         elif not lockstep.is_alone:
             ledger.note_split(f"the DataLoader of {type(self._loader.dataset).__name__}")
         return batch
+
+
+@functools.cache
+def _warn_of_partial_results() -> None:
+    text = (
+        "A loop over a DataLoader trained nothing, and saw only rank 0's share of each batch. For results on all "
+        "samples, put the loop under torch.no_grad() or call model.eval() before it."
+    )
+    notice(text)
+    ledger.remark(text)
 
 
 def _is_calling_next(frame: FrameType) -> bool:

@@ -29,6 +29,7 @@ class Call:
         self.modules, self.forward, self.arguments = modules, forward, (args, kwargs)
         self.module, self.name = modules[0], type(modules[0]).__name__
         self.tensors, self.outline = trees.flatten(self.arguments)
+        self.numbers: list[float] = []  # Those that the signature has rounded.
 
     def run_whole(self) -> Any:
         with lockstep.apart():
@@ -41,12 +42,15 @@ class Call:
     def signature(self) -> Hashable:
         """All that is likely to decide what the model computes, apart from the sizes and values of tensors."""
         settings: list[Any] = []
+        values: list[Any] = []
         for module in self.modules:
             kind = type(module)
             settings += kind, module.training, len(hooks_of(module))
             if not kind.__module__.startswith("torch.nn."):
-                settings += map(_coarse, own_attributes(module))
-                settings += (_coarse(read_variable(holder, name)) for holder, name in outer_variables(module))
+                values += own_attributes(module)
+                values += (read_variable(holder, name) for holder, name in outer_variables(module))
+        settings += map(_coarse, values)
+        self.numbers = [value for value in (*values, *self.outline) if isinstance(value, int | float)]
         forms = [
             (each.dtype, each.device, each.requires_grad, is_ordinary(each) and tuple(map(_thinness, each.shape)))
             for each in self.tensors
@@ -85,6 +89,7 @@ class Plan:
     outputs: list[tuple[Axis | None, tuple[int, ...]]] = field(default_factory=list)
     rules: dict[Any, dict[Site, Rule | None]] = field(default_factory=dict)
     draws: bool = False
+    numbers: list[float] = field(default_factory=list)
     written_buffers: list[int] = field(default_factory=list)
     is_provisional: bool = False  # Some weight had no effect yet, so the check could not see all.
     gain: float = 1.0  # How many times as long the whole batch takes as a share.
@@ -98,7 +103,8 @@ class Plan:
     def run(self, call: Call, parts: list[Tensor], share: Share) -> Any:
         args, kwargs = call.with_tensors(parts)
         with joint_batch_norm():
-            if self.draws or any(any(sites.values()) for sites in self.rules.values()):
+            # A step number or the like may open another path, which only watching every op can tell.
+            if self.draws or call.numbers != self.numbers or any(any(sites.values()) for sites in self.rules.values()):
                 return Replay(call.modules, self.rules, share).call(call.forward, args, kwargs)
             return call.forward(*args, **kwargs)
 

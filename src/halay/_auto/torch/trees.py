@@ -5,6 +5,7 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes)
@@ -36,6 +37,16 @@ def replace(tree: Any, change: Callable[[Tensor], Tensor], parents: tuple[int, .
     if isinstance(tree, dict) and getattr(other, "__dict__", None):  # Some keep each entry as an attribute too.
         vars(other).update({key: other[key] for key, old in parts if vars(other).get(key) is old})
     return other
+
+
+def lengths(tree: Any, parents: tuple[int, ...] = ()) -> set[int]:
+    """Of the lists and NumPy arrays, which stay whole."""
+    if isinstance(tree, Tensor):
+        return set()
+    found = {len(tree)} if isinstance(tree, list) or (isinstance(tree, np.ndarray) and tree.ndim) else set()
+    if isinstance(tree, list) and tree and isinstance(tree[0], Tensor):
+        return set()
+    return found.union(*(lengths(part, (*parents, id(tree))) for _, part in _parts(tree, parents) or ()))
 
 
 def substitute(tree: Any, old: list[Tensor], new: list[Tensor]) -> Any:
