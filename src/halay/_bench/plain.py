@@ -17,7 +17,7 @@ from halay._bench.figures import Figure, ratio
 from halay._bench.job import ONE_THREAD, JobFailure, end_launcher, failure_with_log
 
 _ONE_CORE = "plain, 1 thread"
-_STEPS_PER_TURN_SECOND = 1000
+_STEPS_PER_TURN_SECOND = 500
 # Later losses drift apart, as they do between two thread counts.
 _COMPARED_STEPS = 5
 

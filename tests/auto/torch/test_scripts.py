@@ -30,7 +30,7 @@ def plain(tmp_path_factory):
 
 
 # One test for all scripts, since another worker of pytest would run the job again.
-@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("size", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_each_script_equals_its_own_result(size, plain, tmp_path, subtests):
     split = drive(tmp_path, NAMES, size)
     for name in NAMES:

@@ -26,7 +26,7 @@ from halay._auto.torch.tracing import Coupling, ShareWatcher, Trace, WholeWatche
 from halay._auto.torch.verdicts import agree, describe
 from halay._diagnosis.presence import presence
 
-_QUICK_SECONDS, _SLOW_SECONDS = 0.02, 0.5
+_QUICK_SECONDS, _SLOW_SECONDS = 0.02, 0.1
 
 
 class Inconclusive(Exception):

@@ -11,7 +11,7 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -126,7 +126,7 @@ class _Batches:
             _twins[loader] = copy.copy(loader)
             vars(_twins[loader]).update(batch_sampler=_Shares(loader), _iterator=None)
         self._loader, self._plain = _twins[loader], plain
-        self._shares: Any = self._loader.batch_sampler
+        self._shares = cast(_Shares, self._loader.batch_sampler)
         self._iterator: Any = None
         self._before = _backward_passes, self._shares.dealt
         self._leave: weakref.finalize[[], _Batches] | None = None
