@@ -24,10 +24,10 @@ def run_example(name, arguments=""):
 @pytest.mark.parametrize(
     "name",
     [
-        *("torch_digits.py", "tensorflow_tape.py", "tensorflow_session.py"),
+        *("torch_digits.py", "tensorflow_tape.py"),
         *(
             pytest.param(name, marks=pytest.mark.slow)
-            for name in ("torch_ddp.py", "deepspeed_zero.py", "megatron_linear.py")
+            for name in ("tensorflow_session.py", "torch_ddp.py", "deepspeed_zero.py", "megatron_linear.py")
         ),
     ],
 )
@@ -36,7 +36,9 @@ def test_learns_the_digits(name):
     assert first == second > 0.93
 
 
-@pytest.mark.parametrize("name", ["torch_synthetic.py", "tensorflow_synthetic.py"])
+@pytest.mark.parametrize(
+    "name", ["torch_synthetic.py", pytest.param("tensorflow_synthetic.py", marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize(
     ("arguments", "images"),
     [

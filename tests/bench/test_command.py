@@ -49,6 +49,7 @@ def names(rows):
     return {row["contestant"] for row in rows}
 
 
+@pytest.mark.slow
 def test_measures_allreduce_and_training_beside_gloo(tmp_path):
     finished, results = bench(tmp_path, "--parts=allreduce,training --peers=gloo --sizes=4,1MiB --models=conv,deep")
     assert finished.returncode == 0, finished.stdout

@@ -87,6 +87,7 @@ def test_on_hosts_of_their_own(tmp_path, cluster):
     check_results(tmp_path, 2)
 
 
+@pytest.mark.slow
 def test_the_example_learns_the_digits(tmp_path):
     with elastic_job("-np", 2, "--min-np", 1, "--checkpoint-dir", tmp_path, sys.executable, EXAMPLE) as job:
         assert job.wait() == 0, job.output

@@ -106,6 +106,7 @@ def test_a_missing_package_says_what_to_install(monkeypatch):
     assert b"pip install jax" in subprocess.run([sys.executable, "-c", code], capture_output=True).stderr
 
 
+@pytest.mark.slow
 def test_the_example_learns():
     result = run("-np", "2", sys.executable, Path(__file__).parents[2] / "examples" / "jax_digits.py")
     assert result.returncode == 0, result.stderr

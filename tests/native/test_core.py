@@ -94,6 +94,7 @@ def test_neon_gives_the_same_bits(link_memory_checked, tmp_path):
     assert run("qemu-aarch64", link(HERE / "protocol.c"), "100").stdout == "ok\n"
 
 
+@pytest.mark.slow
 def test_extension_has_no_memory_error(link_memory_checked, tmp_path):
     package = tmp_path / "halay"
     shutil.copytree(Path(halay.__file__).parent, package, ignore=shutil.ignore_patterns("*.so"))
