@@ -102,9 +102,8 @@ class _Shares:
         batches = iter(self._batches if lockstep.is_leader else ())
         passes_before = _backward_passes
         for number in itertools.count():
-            is_evaluating = _backward_passes == passes_before and {each.training for each in _models.values()} == {
-                False
-            }
+            modes = {model.training for model in _models.values()}
+            is_evaluating = _backward_passes == passes_before and modes == {False}
             own = next(batches, None), is_evaluating or (self.begins_whole and not number)
             notes = self._meet(own)
             batch, is_whole = notes[0] if notes else own

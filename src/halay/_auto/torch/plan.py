@@ -62,17 +62,13 @@ class Call:
         """The likeliest first: the rows lie along the first or second dimension of the first tensor."""
         shapes = [tuple(each.shape) if is_ordinary(each) else () for each in self.tensors]
         leading = next((shape for shape in shapes if shape), ())
-        seen = set()
         for dim, count in enumerate(leading[:2]):
             options: list[list[int | None]] = [
                 [*sorted((n for n, size in enumerate(shape) if size == count), key=lambda n: n != dim), None]
                 for shape in shapes
             ]
             options[shapes.index(leading)] = [dim]
-            for dims in itertools.islice(itertools.product(*options), _GUESSES):
-                if dims not in seen:
-                    seen.add(dims)
-                    yield dims
+            yield from itertools.islice(itertools.product(*options), _GUESSES)
 
     def likeliest_rows(self) -> int:
         return next((each.shape[0] for each in self.tensors if is_ordinary(each) and each.dim()), 0)
