@@ -43,5 +43,5 @@ $(VENV)/has-demo: $(PACKAGE) | $(BIN)/pip
 
 $(VENV)/has-all: $(PACKAGE) | $(BIN)/pip
 	@echo "Installing Halay, the frameworks and the test tools into $(VENV). The first time takes a few minutes."
-	$(INSTALL) '.[demo,bench,tensorflow,keras,jax,dev]'
+	$(INSTALL) '.[demo,bench,tensorflow,keras,jax,cluster,ray,spark,dev]'
 	@touch $@ $(VENV)/has-demo
