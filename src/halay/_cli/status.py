@@ -89,6 +89,7 @@ def _as_json(job: JobAccount) -> dict[str, object]:
             "operation": account.calls[0].name if account.calls else None,
             "process_set": (account.calls[0].process_set or None) if account.calls else None,
             "waiting_share": account.waiting_share,
+            "collectives": account.calls_made,
             "stack": [frame._asdict() for frame in account.stack],
         }
         for rank, account in _in_order(job)

@@ -45,6 +45,7 @@ class Account(NamedTuple):
     stack: Sequence[Frame] = ()  # The innermost last. Empty if it could not be asked.
     note: str = ""  # It completes "rank 1 ...".
     command: Sequence[str] = ()  # An agent leaves it out, as it knows the job's.
+    calls_made: int | None = None  # Collectives, since its process began.
 
     @classmethod
     def from_json(cls, fields: Sequence[Any]) -> "Account":

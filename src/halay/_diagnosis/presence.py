@@ -39,6 +39,8 @@ class Subject(Protocol):
 
     def seconds_waited(self) -> float: ...
 
+    def calls_made(self) -> int: ...
+
     def abort_for_frozen(self, number: int) -> None: ...
 
 
@@ -55,6 +57,7 @@ class Presence:
         self._first_seated_at: float | None = None
         self._meeting_began = 0.0
         self._waited = 0.0  # In meetings, and in sessions that have ended.
+        self._calls_made = 0  # In sessions that have ended.
 
     def appear(self, address: Address, host: str) -> None:
         """It does nothing if this process answers at an address, or if another has this one."""
@@ -81,6 +84,7 @@ class Presence:
             with contextlib.suppress(ValueError):  # A forked child has forgotten it.
                 self._subjects.remove(subject)
             self._waited += subject.seconds_waited()
+            self._calls_made += subject.calls_made()
 
     def seat(self, rank: int | None) -> None:
         """None is for a worker that waits to be dealt one."""
@@ -181,7 +185,8 @@ class Presence:
         stack = stacks.locate(threads)
         command = [shorten(word) for word in sys.orig_argv[:_MAX_WORDS]]
         number, pid = address.number, os.getpid()
-        return Account(number, self._host, state, pid, self._rank, known, share, stack, note, command)
+        made = self._calls_made + sum(subject.calls_made() for subject in subjects)
+        return Account(number, self._host, state, pid, self._rank, known, share, stack, note, command, made)
 
 
 def shorten(call: str) -> str:

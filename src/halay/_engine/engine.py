@@ -56,6 +56,7 @@ class Engine:
         self.me = me
         # How many calls of `join` have returned.
         self.joins = 0
+        self.calls = 0  # Of any kind, for `halay status`.
         self._on_lost_rank = on_lost_rank
         self._transport = connect(self._check_for_stall)
         self._wheel = wheel = Wheel()
@@ -76,6 +77,7 @@ class Engine:
         """As `run`, but with the agreement and the reduction in one native call. For host memory only."""
         label = next(self._rounds.numbers) if name is None else self._check_name(signature, name)
         arguments = (signature.layouts, sources, targets, signature.digest, label)
+        self.calls += 1
         if not self._try_directly(signature, label, self._transport.allreduce, arguments):
             self._run_in_rounds(label, Request(signature, name, sources, targets, owner=owner))
 
@@ -183,6 +185,7 @@ class Engine:
         self._transport.close()
 
     def _label(self, request: Request) -> Label | None:
+        self.calls += 1
         if request.name is not None:
             return self._check_name(request.signature, request.name)
         return None if request.signature is _BARRIER else next(self._rounds.numbers)

@@ -59,7 +59,7 @@ class Attendance:
         self.numbers: Sequence[int | None] = arrival.known_as
         self._arrival, self._engines, self._name = arrival, engines, name
         self._transports: dict[tuple[int, ...], Transport] = {}  # By their ranks, from when they begin to connect.
-        self._waited = 0.0  # In sets that have been removed.
+        self._waited, self._calls = 0.0, 0  # In sets that have been removed.
 
     def note_transport(self, transport: Transport, ranks: tuple[int, ...]) -> None:
         self._transports[ranks] = transport
@@ -85,6 +85,7 @@ class Attendance:
     def note_removal(self, engine: Engine) -> None:
         self._transports.pop(engine.members.ranks, None)
         self._waited += engine.stopwatch.seconds()
+        self._calls += engine.calls
 
     def open_calls(self) -> list[Call]:
         engines = list(self._engines.items())
@@ -94,6 +95,9 @@ class Attendance:
 
     def seconds_waited(self) -> float:
         return self._waited + sum(engine.stopwatch.seconds() for engine in list(self._engines.values()))
+
+    def calls_made(self) -> int:
+        return self._calls + sum(engine.calls for engine in list(self._engines.values()))
 
     def abort_for_frozen(self, number: int) -> None:
         if number in self.numbers:
