@@ -11,6 +11,11 @@ from pathlib import Path
 RENDEZVOUS_VARIABLE = "HALAY_RENDEZVOUS"
 SECRET_VARIABLE = "HALAY_SECRET"
 WORKER_VARIABLE = "HALAY_WORKER"
+# On every node of a cluster that Halay has made.
+CLUSTER_VARIABLE = "HALAY_CLUSTER"
+CLUSTER_HOSTFILE = "/etc/mpi/hostfile"
+CLUSTER_DISCOVERY_SCRIPT = "/etc/mpi/discover_hosts.sh"
+RAY_JOB_VARIABLE = "HALAY_RAY_JOB"
 # Our launcher sets torchrun's variables too. Its TORCHELASTIC_RUN_ID begins with this.
 RUN_ID_PREFIX = "halay-"
 # Every thread that Halay starts in a rank has this name. None of them makes collective calls, so with no other thread
@@ -80,6 +85,7 @@ class Launcher(enum.Enum):
     OPEN_MPI = "Open MPI's mpirun"
     MPICH = "mpiexec"
     SRUN = "srun"
+    RAY = "RayExecutor"
 
 
 # The variables in which each launcher gives the rank, the job's size, and the number of ranks on this host.
@@ -148,6 +154,7 @@ def read_settings(environment: Mapping[str, str] = os.environ, *, has_communicat
             name: value
             for name, value in environment.items()
             if name.startswith(("SLURM_", "MASTER_", "TORCHELASTIC_", "PMI_", "PMIX_NAMESPACE", "OMPI_MCA_orte_pre"))
+            or name == RAY_JOB_VARIABLE
         },
         worker=int(environment[WORKER_VARIABLE]) if is_ours and environment.get(WORKER_VARIABLE) else None,
     )
@@ -204,6 +211,8 @@ def find_launcher(environment: Mapping[str, str] = os.environ) -> Launcher:
         return Launcher.TORCHRUN
     if environment.get(RENDEZVOUS_VARIABLE):
         return Launcher.HALAY
+    if environment.get(RAY_JOB_VARIABLE):
+        return Launcher.RAY
     if "TORCHELASTIC_RUN_ID" in environment and not _has_our_torch_variables(environment):
         return Launcher.TORCHRUN
     if "OMPI_COMM_WORLD_RANK" in environment:
@@ -256,7 +265,7 @@ def _read_placement(environment: Mapping[str, str], launcher: Launcher) -> Place
 
     if launcher is Launcher.NONE:
         return Placement()
-    if launcher is Launcher.HALAY:
+    if launcher in (Launcher.HALAY, Launcher.RAY):
         names = ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE", "CROSS_RANK", "CROSS_SIZE")
         rank, size, local_rank, local_size, cross_rank, cross_size = (number(f"HOROVOD_{name}") for name in names)
         hostname = environment.get("HOROVOD_HOSTNAME") or socket.gethostname()

@@ -11,13 +11,15 @@ _SUBCOMMANDS = {
     "run": "start a job of several ranks (`horovodrun` is the same command)",
     "status": "show what each rank of your running jobs is doing",
     "doctor": "check that hosts are ready for a job, and say how to fix them",
+    "cluster": "create, scale and delete clusters, here or on Kubernetes",
+    "console": "do the same in a web page",
     "demo": "train a small model on several ranks",
     "bench": "measure collectives and training beside Gloo and MPI",
 }
 _HELP = "\n".join(
     [
         "usage: halay COMMAND [ARGUMENT ...]\n",
-        *(f"  {name:<8}{summary}" for name, summary in _SUBCOMMANDS.items()),
+        *(f"  {name:<9}{summary}" for name, summary in _SUBCOMMANDS.items()),
         "\nexample: halay run -np 2 python train.py",
         "`halay COMMAND --help` describes a command.",
     ]

@@ -22,6 +22,8 @@ MAX_RANKS_ON_A_HOST = 4096  # MAX_MEMBERS in native/channel.h
 # These become arguments of ssh and srun, and may reach a shell through the user's ProxyCommand.
 NAME = re.compile(r"\w[\w.-]*", re.ASCII)
 USER = re.compile(r"\w[\w.@-]*", re.ASCII)
+# The nodes of a local cluster share a network, and each has such an address. Systems use only 127.0.x.x for themselves.
+_OF_A_LOCAL_NODE = re.compile(r"127\.[1-9]")
 _ENTRY = re.compile(
     rf"(?:(?P<user>{USER.pattern})@)?(?:\[(?P<address>[^]]+)\]|(?P<name>{NAME.pattern}))(?::(?P<slots>\d{{1,9}}))?",
     re.ASCII,
@@ -178,7 +180,7 @@ def _own_names() -> set[str]:
     short = hostname.partition(".")[0]
     names = {"localhost", "localhost.localdomain", hostname, short}
     for address, *aliases in _rows("/etc/hosts"):
-        if _is_own_address(address):
+        if _is_own_address(address) and not _OF_A_LOCAL_NODE.match(address):
             names.update(aliases)
     for keyword, *domains in _rows("/etc/resolv.conf"):
         if keyword in ("domain", "search") and domains and hostname == short:

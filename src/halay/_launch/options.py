@@ -8,7 +8,7 @@ from typing import Any
 from halay._config import RENDEZVOUS_VARIABLE, WORKER_VARIABLE, Placement, Settings, read_checkpointing, read_settings
 from halay._launch import plain
 from halay._launch.briefing import working_folder
-from halay._launch.elastic.terms import is_elastic
+from halay._launch.elastic.terms import following_the_cluster, is_elastic
 from halay._launch.flags import FLAGS, Choices, why_variable_is_ignored
 from halay._launch.hosts import is_loopback_name
 from halay._launch.job import Job, LaunchError, MpiOptions, NotSupportedError, Route, VisibleDevices
@@ -45,6 +45,8 @@ def make_job(choices: Choices, command: list[str], inherited: Mapping[str, str])
         command = plain.command_for(mode, command) if command else command
         environment |= plain.common_variables(environment)
         values = plain.with_default_size(values, environment)
+    if is_elastic(values):
+        values = following_the_cluster(values, environment)
     placements, route, doubt = lay_out(values, environment, _read_settings(environment))
     doubts = [doubt] * bool(doubt)
     if not is_elastic(values):

@@ -1,11 +1,12 @@
 """From the elastic flags to the terms on which a job changes its size."""
 
 import math
+import os
 import socket
 from collections.abc import Mapping
 from typing import Any
 
-from halay._config import Settings
+from halay._config import CLUSTER_DISCOVERY_SCRIPT, CLUSTER_HOSTFILE, CLUSTER_VARIABLE, Settings
 from halay._launch.hosts import MAX_RANKS
 from halay._launch.job import Destination, Elasticity, LaunchError, Way
 
@@ -15,6 +16,15 @@ _DECIDING_FLAGS = ("--min-np", "--max-np", "--host-discovery-script")
 
 def is_elastic(flags: Mapping[str, Any]) -> bool:
     return any(flag in flags for flag in _DECIDING_FLAGS)
+
+
+def following_the_cluster(flags: dict[str, Any], environment: Mapping[str, str]) -> dict[str, Any]:
+    """In one of our clusters the hostfile changes, and an elastic job that was given it changes along."""
+    is_given = os.path.abspath(flags.get("--hostfile", "/")) == CLUSTER_HOSTFILE and CLUSTER_VARIABLE in environment
+    if not is_given or flags.keys() & {"--dry-run", "--host-discovery-script", "--hosts"}:
+        return flags
+    others = {flag: value for flag, value in flags.items() if flag != "--hostfile"}
+    return others | {"--host-discovery-script": CLUSTER_DISCOVERY_SCRIPT}
 
 
 def read_terms(flags: Mapping[str, Any], environment: Mapping[str, str], settings: Settings, slots: int) -> Elasticity:
