@@ -22,7 +22,7 @@ READY_FILE = f"{RUNTIME}/ready"
 DRAIN_SECONDS = 30
 BOOT = ("python3", f"{FOLDER}/boot.py", f"{FOLDER}/sshd_config", RUNTIME, str(DRAIN_SECONDS))
 
-_SCRIPTS = ("boot.py", "check_image.py", "tether.py", "job.py", "jupyter.py")
+_SCRIPTS = ("boot.py", "check_image.py", "tether.py", "job.py", "job_watch.py", "jupyter.py")
 # The default costs ten times as much, and the console logs in every few seconds.
 CLIENT_OPTIONS = {
     "HostKeyAlias": keys.HOST_ALIAS,
@@ -39,11 +39,14 @@ def script(name: str) -> str:
     return resources.files("halay._cluster.node").joinpath(name).read_text()
 
 
-def node_files(spec: Spec, ssh_port: int, master_port: int) -> dict[str, str]:
-    """They are the same on every node, and don't depend on the number of nodes."""
+def node_files(spec: Spec, ssh_port: int, master_port: int, shared_cores: int = 0) -> dict[str, str]:
+    """They are the same on every node, and don't depend on the number of nodes.
+
+    `shared_cores` are those of a machine that all nodes lie on, each of which would take them for its own.
+    """
     return {name: script(name) for name in _SCRIPTS} | {
         "on-all-nodes": f"#!/usr/bin/env python3\n{script('on_all_nodes.py')}",
-        "login": _login(spec, master_port),
+        "login": _login(spec, master_port, shared_cores),
         "sshd_config": _sshd_config(ssh_port),
     }
 
@@ -80,11 +83,14 @@ ForceCommand exec /bin/sh {LOGIN}
 """
 
 
-def _login(spec: Spec, master_port: int) -> str:
+def _login(spec: Spec, master_port: int, shared_cores: int) -> str:
     facts = {"launcher": spec.node_names[0], "port": master_port, "slots": spec.slots}
     variables = {name: value.format(**facts) for name, value in FRAMEWORKS[spec.framework].variables.items()}
     if spec.framework == "deepspeed" and not spec.gpus:
         variables["DS_ACCELERATOR"] = "cpu"
+    if shared_cores:
+        share = f"{shared_cores} / (NNODES * {spec.slots})"
+        variables["OMP_NUM_THREADS"] = f"$(({share} > 0 ? {share} : 1))"
     variables |= {name: shlex.quote(value) for name, value in spec.variables.items()}
     exports = "".join(f"export {name}={value}\n" for name, value in variables.items())
     folder = shlex.quote(spec.mounts[0].target) if spec.mounts else '"$HOME"'

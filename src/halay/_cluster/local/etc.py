@@ -10,6 +10,7 @@ from halay._cluster import files, kit
 from halay._cluster.local import sandbox
 from halay._cluster.local.layout import Allotment, Places
 from halay._cluster.model import Cluster
+from halay._config import usable_cores
 
 _PROFILE = f"""\
 # /etc/profile has replaced the image's PATH.
@@ -30,7 +31,7 @@ def write_node_files(cluster: Cluster) -> None:
     root = sandbox.root_of(spec.image.location)
     for folder in (places.etc, places.logs, places.home):
         folder.mkdir(mode=0o700, exist_ok=True)
-    for name, text in kit.node_files(spec, allotment.ssh_port, allotment.master_port).items():
+    for name, text in kit.node_files(spec, allotment.ssh_port, allotment.master_port, usable_cores()).items():
         files.replace(places.kit / name, text, 0o700)
     own = {
         "hosts": "".join(f"{allotment.address(node)} {node}\n" for node in spec.node_names) + _read(Path("/etc/hosts")),

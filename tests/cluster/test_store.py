@@ -1,0 +1,82 @@
+import json
+import shutil
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+from halay._cluster import files, images, operations, store
+from halay._cluster.errors import ClusterError, NotFoundError
+from halay._cluster.model import Cluster, Image, Mount, Phase, Spec, State
+from tests.launch.jobs import DEADLINE_SECONDS
+
+
+@pytest.fixture
+def stored(tmp_path, monkeypatch):
+    """A HALAY_HOME as format 1 has it."""
+    monkeypatch.setenv("HALAY_HOME", str(tmp_path / "home"))
+    return shutil.copytree(Path(__file__).with_name("fixtures") / "format1", tmp_path / "home")
+
+
+def test_format_1_opens_whole(stored):
+    image = Image("lab", "local", "/opt/lab", ["horovod", "pytorch"])
+    mounts = [Mount("/srv/project", "/workspace"), Mount("/srv/sets", "/data", read_only=True)]
+    spec = Spec("tthvd", "local", "pytorch", image, 2, 1, 1, 8 << 30, mounts, {"SEED": "1"})
+    details = {
+        "network": "127.43.249",
+        "ssh_port": 30417,
+        "master_port": 31999,
+        "gpus": ["/dev/nvidia0", "/dev/nvidia1"],
+    }
+    assert store.read("tthvd") == Cluster(spec, "5f0c2a9e41d7b368", "2026-12-29T13:30:41+00:00", Phase.ON, details)
+    assert operations.show("tthvd").state is State.STOPPED
+    assert images.list_images()[:2] == [image, Image("node", "kubernetes", "registry.example/node:1", ["deepspeed"])]
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [('{"format": 2}', "Use a newer Halay"), ('{"format": 1}', "damaged"), ("[]", "damaged"), ('{"for', "damaged")],
+)
+def test_unreadable_record_is_reported_and_left_alone(stored, text, complaint):
+    record = stored / "clusters/other/cluster.json"
+    record.parent.mkdir()
+    record.write_text(text)
+    (status,), (problem,) = operations.list_clusters()
+    assert status.cluster.name == "tthvd"
+    assert complaint in problem and str(record) in problem
+    with pytest.raises(ClusterError, match=complaint):
+        operations.delete("other")
+    assert record.read_text() == text
+
+
+@pytest.mark.parametrize("name", ["..", ".", "", "tthvd/home", "../clusters/tthvd", "absent"])
+def test_only_a_clusters_name_leads_to_it(stored, name):
+    before = sorted(stored.rglob("*"))
+    with pytest.raises(NotFoundError):
+        operations.delete(name)
+    assert sorted(stored.rglob("*")) == before
+
+
+def test_home_follows_xdg(monkeypatch):
+    monkeypatch.delenv("HALAY_HOME", raising=False)
+    monkeypatch.setenv("HOME", "/home/me")
+    for value, expected in (("/state", "/state/halay"), ("", "/home/me/.local/state/halay")):
+        monkeypatch.setenv("XDG_STATE_HOME", value)
+        assert files.home() == Path(expected)
+
+
+def test_concurrent_commands(site):
+    def at_once(*commands):
+        with ExitStack() as stack:
+            processes = [stack.enter_context(site.start(*command)) for command in commands]
+            return [process.wait(DEADLINE_SECONDS) for process in processes]
+
+    creates = [("create", name, "--nodes", 1) for name in ("same", "same", "same", "other")]
+    assert sorted(at_once(*creates)) == [0, 0, 2, 2]
+    assert at_once(("scale", "same", "--nodes", 2), ("scale", "same", "--nodes", 3), ("list",)) == [0, 0, 0]
+    other, same = json.loads(site.output("list", "--json"))["clusters"]
+    assert (other["state"], same["state"], len(site.keepers())) == ("Running", "Running", 2)
+    assert site.shell("same", "cat /etc/mpi/hostfile") == same["hostfile"]
+    assert len(same["nodes"]) == same["size"] == len(same["hostfile"].splitlines()) > 1
+    assert sorted(at_once(*[("delete", "same", "--yes")] * 2)) == [0, 2]
+    assert site.clusters_on_disk() == ["other"]
