@@ -1,0 +1,1 @@
+"""Clusters whose nodes are the pods of a StatefulSet."""
