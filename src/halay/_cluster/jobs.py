@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from halay._cluster import access, operations
 from halay._cluster.errors import BadRequestError
 
-_MOST_CHARACTERS = 100_000
+_MOST_BYTES = 100_000
 
 
 class JobState(enum.StrEnum):
@@ -50,20 +50,26 @@ class Job:
     log_size: int
 
 
-def start_job(name: str, command: str) -> None:
-    if not command.strip() or "\0" in command or len(command.encode(errors="replace")) > _MOST_CHARACTERS:
+def start_job(name: str, command: str) -> Job | None:
+    if not command.strip() or "\0" in command:
         raise BadRequestError("command", "Give the command to run, such as: horovodrun -np 2 python train.py")
-    access.call(operations.show(name), "job.py", "start", given=command.encode(errors="replace").decode())
+    if len(encoded := command.encode(errors="replace")) > _MOST_BYTES:
+        raise BadRequestError("command", f"A command has at most {_MOST_BYTES:,} bytes. Put it into a script.")
+    return _ask(name, "start", given=encoded.decode())
 
 
-def stop_job(name: str) -> None:
+def stop_job(name: str) -> Job | None:
     """The job gets SIGTERM and time to save its state. A second call kills it."""
-    access.call(operations.show(name), "job.py", "stop")
+    return _ask(name, "stop")
 
 
-def show_job(name: str, offset: int = -1) -> Job | None:
-    """The newest job, with up to 256 KiB of its output from `offset`. A negative one asks for the end."""
-    fields = access.call(operations.show(name), "job.py", "show", str(offset))["job"]
+def show_job(name: str, offset: int | None = None) -> Job | None:
+    """The newest job, with up to 256 KiB of its output: from `offset`, or else the last."""
+    return _ask(name, "show", "" if offset is None else str(offset))
+
+
+def _ask(name: str, *arguments: str, given: str = "") -> Job | None:
+    fields = access.call(operations.show(name), "job.py", *arguments, given=given)["job"]
     if fields is None:
         return None
     fields["state"] = JobState(fields["state"])

@@ -1,7 +1,6 @@
-"""`job.py start`, `stop` or `show OFFSET` manages the launcher node's job, and prints JSON.
+"""`job.py start`, `stop` or `show [OFFSET]` manages the launcher node's job, and prints it as JSON.
 
-`start` reads a shell command, and leaves a keeper behind, which holds a lock for as long as the job runs. The keeper
-notes what the ranks are doing and how fast the job goes.
+`start` reads a shell command, and leaves a keeper behind, which holds a lock for as long as the job runs.
 """
 
 from __future__ import annotations
@@ -9,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import json
-import math
 import os
 import re
 import shutil
@@ -18,123 +16,54 @@ import subprocess
 import sys
 import time
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 FOLDER = Path(os.path.expanduser("~/.halay-job"))
-_SAMPLE_SECONDS = 2.0
 _LOG_BYTES = 256 << 10
-_MOST_POINTS = 600
-_RANK_FIELDS = ("rank", "host", "state", "operation", "waiting_share")
-_THINGS = r"(?P<unit>samples|examples|images|img|tokens|steps|it)"
-_NUMBER = r"(?P<rate>\d[\d,]{0,20}(?:\.\d+)?(?:e[+-]?\d{1,2})?)"
-_RATES = (
-    # As in "Img/sec per CPU: 52.1", "CurrSamplesPerSec=52.1" and "52.1 samples/s".
-    re.compile(rf"(?<!Avg){_THINGS}(?:/s(?:ec)?|[ _]?per[ _]?sec(?:ond)?)\b[^:=\d]{{0,20}}[:=] *{_NUMBER}", re.I),
-    re.compile(rf"{_NUMBER} ?{_THINGS}(?:/s(?:ec)?| per second)\b", re.I),
-)
-
-
-class Series:
-    """A long job keeps every second point, then every fourth, and so on."""
-
-    def __init__(self, unit: str = "") -> None:
-        self.unit = unit
-        self.points: list[tuple[float, float]] = []
-        self._offered, self._stride = 0, 1
-
-    def add(self, seconds: float, rate: float) -> None:
-        self._offered += 1
-        if self._offered % self._stride == 0 and math.isfinite(rate):
-            self.points.append((round(seconds, 1), float(f"{rate:.5g}")))
-        if len(self.points) > _MOST_POINTS:
-            self.points, self._stride = self.points[::2], self._stride * 2
-
-
-class Watch:
-    def __init__(self, log: BinaryIO) -> None:
-        self.ranks: list[dict[str, Any]] = []
-        self.printed, self.collectives = Series(), Series("collectives/s")
-        self._log, self._unfinished = log, b""
-        self._counts: dict[object, int] = {}
-        self._counted_at = 0.0
-
-    def read_log(self, seconds: float) -> None:
-        """The first unit that the script prints is the one that is followed. Of several rates, their mean counts."""
-        self._log.seek(max(self._log.tell(), os.fstat(self._log.fileno()).st_size - _LOG_BYTES))
-        *lines, self._unfinished = re.split(rb"[\r\n]", self._unfinished[-1000:] + self._log.read(_LOG_BYTES))
-        rates = []
-        for line in lines:
-            text = line[:1000].decode(errors="replace")
-            if match := _RATES[0].search(text) or _RATES[1].search(text):
-                unit = f"{match['unit'].lower()}/s"
-                self.printed.unit = self.printed.unit or unit
-                rates += [float(match["rate"].replace(",", ""))] * (unit == self.printed.unit)
-        if rates:
-            self.printed.add(seconds, sum(rates) / len(rates))
-
-    def note_ranks(self, seconds: float, ranks: list[dict[str, Any]]) -> None:
-        self.ranks = [{field: rank[field] for field in _RANK_FIELDS} for rank in ranks]
-        counts = {(rank["host"], rank["pid"]): rank["collectives"] for rank in ranks if rank.get("collectives")}
-        if made := [count - self._counts[key] for key, count in counts.items() if key in self._counts]:
-            self.collectives.add(seconds, max(made) / (seconds - self._counted_at))
-        self._counts, self._counted_at = dict(counts.items()), seconds
-
-    def fields(self) -> dict[str, Any]:
-        series = [each for each in (self.printed, self.collectives) if each.points]
-        return {"ranks": self.ranks, "throughput": [{"unit": each.unit, "points": each.points} for each in series]}
-
-
-def ask_ranks() -> list[dict[str, Any]]:
-    """Those of the job that this session has launched, or else of one in this cluster with another launcher."""
-    try:
-        answer = subprocess.run(["halay", "status", "--json"], capture_output=True, timeout=15).stdout
-        jobs = json.loads(answer)["jobs"]
-    except (OSError, ValueError, subprocess.TimeoutExpired):
-        return []
-    nodes = re.compile(rf"{os.uname().nodename.rpartition('-')[0]}-\d+")
-    ranks: list[dict[str, Any]] = []
-    for job in jobs:
-        if job["launcher"] is None:
-            ranks = [rank for rank in job["ranks"] if nodes.fullmatch(rank["host"])] or ranks
-        elif job["launcher"]["host"] == os.uname().nodename:
-            with contextlib.suppress(OSError):
-                if os.getsid(job["launcher"]["pid"]) == os.getsid(0):
-                    return list(job["ranks"])
-    return ranks
+_LAST_SAMPLE_SECONDS = 20
+_ACTIVE = ("Running", "Stopping")
+_UNFINISHED_CHARACTER = re.compile(rb"(?:[\xc2-\xdf]|[\xe0-\xef][\x80-\xbf]?|[\xf0-\xf4][\x80-\xbf]{0,2})\Z")
 
 
 def save(record: dict[str, Any]) -> None:
-    with contextlib.suppress(OSError):  # A full disk is the job's to report.
-        (FOLDER / "draft").write_text(json.dumps(record))
-        os.replace(FOLDER / "draft", FOLDER / "job.json")
+    """Over a file that is there already and large enough, so that a job which has filled the disk still has an end."""
+    with open(os.open(FOLDER / "job.draft", os.O_WRONLY | os.O_CREAT, 0o600), "w") as draft:
+        draft.write(json.dumps(record))
+        draft.truncate()
+    os.replace(FOLDER / "job.draft", FOLDER / "job.json")
 
 
-def keep(record: dict[str, Any], started: int) -> None:
+def keep(command: str, started: int) -> None:
     """`started` is closed once the job can be shown and stopped."""
-    tether = [sys.executable, str(Path(__file__).with_name("tether.py")), os.environ["SHELL"], "-c", record["command"]]
-    with open(FOLDER / "log", "ab") as output, open(FOLDER / "log", "rb") as log:
-        job = subprocess.Popen(tether, stdout=output, stderr=output, env={"PYTHONUNBUFFERED": "1", **os.environ})
+    began = time.monotonic()
+    record = {"id": os.urandom(8).hex(), "command": command, "keeper": os.getpid(), "began": began}
+    save(record)
+    (FOLDER / "job.draft").write_text(json.dumps(record) + " " * 200)
+    with open(FOLDER / "log", "ab") as log:
+        tether = _script("tether.py", os.environ["SHELL"], "-c", command)
+        job = subprocess.Popen(tether, stdout=log, stderr=log, env={"PYTHONUNBUFFERED": "1", **os.environ})
+    state = ""
 
-        def pass_on(*_: object) -> None:
-            record["state"] = "Stopping"
+    def pass_on(*_: object) -> None:
+        nonlocal state
+        if job.returncode is None:
+            state = "Stopped"
             job.terminate()
 
-        signal.signal(signal.SIGTERM, pass_on)
-        watch, began = Watch(log), time.monotonic()
-        record["keeper"] = os.getpid()
-        save(record)
-        os.close(started)
-        while job.returncode is None:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                job.wait(_SAMPLE_SECONDS)
-            ranks = ask_ranks() if job.returncode is None else []
-            record["seconds"] = seconds = time.monotonic() - began
-            watch.note_ranks(seconds, ranks)
-            watch.read_log(seconds)
-            record.update(watch.fields())
-            save(record)
-    state = "Stopped" if record["state"] == "Stopping" else "Failed" if job.returncode else "Succeeded"
-    save({**record, "state": state, "exit_code": job.returncode})
+    signal.signal(signal.SIGTERM, pass_on)
+    watch = subprocess.Popen(_script("job_watch.py", str(FOLDER)), stdin=subprocess.PIPE)
+    os.close(started)
+    code = job.wait()
+    seconds = time.monotonic() - began
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        watch.communicate(timeout=_LAST_SAMPLE_SECONDS)
+    watch.kill()
+    state = state or ("Failed" if code else "Succeeded")
+    save({**record, "end": {"state": state, "exit_code": code if code >= 0 else 128 - code, "seconds": seconds}})
+
+
+def _script(name: str, *arguments: str) -> list[str]:
+    return [sys.executable, str(Path(__file__).with_name(name)), *arguments]
 
 
 def read_record() -> dict[str, Any] | None:
@@ -147,66 +76,75 @@ def read_record() -> dict[str, Any] | None:
             except BlockingIOError:
                 is_kept = True
         record: dict[str, Any] = json.loads((FOLDER / "job.json").read_text())
-    except FileNotFoundError:
+    except (FileNotFoundError, ValueError):  # A machine that lost power may have left it empty.
         return None
-    if record["exit_code"] is None and not is_kept:
+    record.update(exit_code=None, seconds=0.0, ranks=[], throughput=[])
+    with contextlib.suppress(FileNotFoundError, ValueError):
+        record.update(json.loads((FOLDER / "watch.json").read_text()))
+    began = record.pop("began")
+    if "end" in record:
+        record.update(record.pop("end"), ranks=[])
+    elif is_kept:
+        record.update(state=_ACTIVE[(FOLDER / "stopping").exists()], seconds=time.monotonic() - began)
+    else:
         record.update(state="Lost", ranks=[])
-    elif record["state"] == "Running" and (FOLDER / "stopping").exists():
-        record["state"] = "Stopping"
     return record
 
 
 def start() -> dict[str, Any]:
-    if (earlier := read_record()) and earlier["state"] in ("Running", "Stopping"):
+    if (earlier := read_record()) and earlier["state"] in _ACTIVE:
         return {"refusal": "A job is running in this cluster. Stop it first, or wait for its end."}
     command = sys.stdin.buffer.read().decode()
     shutil.rmtree(FOLDER, ignore_errors=True)
-    FOLDER.mkdir()
-    record = {"id": os.urandom(8).hex(), "command": command, "state": "Running", "exit_code": None, "seconds": 0.0}
+    FOLDER.mkdir(exist_ok=True)
     waiting, started = os.pipe()
     if not os.fork():
         os.setsid()
         nothing = os.open(os.devnull, os.O_RDWR)
         for descriptor in range(3):
             os.dup2(nothing, descriptor)
-        with open(FOLDER / "keeper.lock", "w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            keep({**record, "ranks": [], "throughput": []}, started)
-        os._exit(0)
+        try:
+            with open(FOLDER / "keeper.lock", "w") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                keep(command, started)
+        except OSError as error:
+            os.write(started, str(error).encode(errors="replace"))
+        finally:
+            os._exit(0)
     os.close(started)
-    os.read(waiting, 1)
-    if read_record() is None:
-        sys.exit(f"The job did not start. Check that there is room in {FOLDER.parent}.")
-    return {}
+    if problem := os.read(waiting, 1000):
+        shutil.rmtree(FOLDER, ignore_errors=True)
+        sys.exit(f"The job did not start: {problem.decode(errors='replace')}. Check the room in {FOLDER.parent}.")
+    return show()
 
 
 def stop() -> dict[str, Any]:
     record = read_record()
-    if record is None or record["state"] not in ("Running", "Stopping"):
+    if record is None or record["state"] not in _ACTIVE:
         return {"refusal": "No job is running in this cluster."}
     with contextlib.suppress(OSError):
         os.kill(record["keeper"], signal.SIGTERM)
         (FOLDER / "stopping").touch()
-    return {}
+    return show()
 
 
-def show(offset: str) -> dict[str, Any]:
+def show(offset: str = "") -> dict[str, Any]:
     if (record := read_record()) is None:
         return {"job": None}
     del record["keeper"]
-    with open(FOLDER / "log", "rb") as log:
+    size, first, data = 0, 0, b""
+    with contextlib.suppress(FileNotFoundError), open(FOLDER / "log", "rb") as log:
         size = os.fstat(log.fileno()).st_size
-        first = log.seek(min(int(offset), size) if int(offset) >= 0 else max(0, size - _LOG_BYTES))
+        first = log.seek(min(int(offset), size) if offset else max(0, size - _LOG_BYTES))
         data = log.read(min(_LOG_BYTES, size - first))
-    if record["state"] in ("Running", "Stopping") or first + len(data) < size:
-        data = _whole_characters(data)
+    end = first + len(data)
+    # No character is cut in two: the next call gets all of it.
+    if (record["state"] in _ACTIVE or end < size) and (unfinished := _UNFINISHED_CHARACTER.search(data[-3:])):
+        data, end = data[: -len(unfinished[0])], end - len(unfinished[0])
+    if first and not offset:
+        data = re.sub(rb"\A[\x80-\xbf]{1,3}", b"", data)
     text = data.decode(errors="replace")
-    return {"job": {**record, "log": text, "log_start": first, "log_end": first + len(data), "log_size": size}}
-
-
-def _whole_characters(data: bytes) -> bytes:
-    unfinished = re.search(rb"(?:[\xc2-\xdf]|[\xe0-\xef][\x80-\xbf]?|[\xf0-\xf4][\x80-\xbf]{0,2})\Z", data[-3:])
-    return data[: -len(unfinished[0])] if unfinished else data
+    return {"job": {**record, "log": text, "log_start": end - len(data), "log_end": end, "log_size": size}}
 
 
 def main(action: str, *arguments: str) -> dict[str, Any]:
@@ -217,4 +155,7 @@ def main(action: str, *arguments: str) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    print("\n" + json.dumps(main(*sys.argv[1:])))
+    try:
+        print("\n" + json.dumps(main(*sys.argv[1:])))
+    except OSError as error:
+        sys.exit(f"Cannot keep a job in {FOLDER}: {error.strerror}. The home folder must be writable and have room.")

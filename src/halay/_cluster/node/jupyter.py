@@ -26,6 +26,7 @@ def start(folder: Path, login: str) -> None:
     (folder / "token").write_text(secrets.token_hex(24))
     server = {
         "sock": str(folder / "socket"),
+        "root_dir": os.getcwd(),
         "allow_root": True,
         # The browser's Host header names the console's machine. Every request needs the token all the same.
         "allow_remote_access": True,
@@ -40,11 +41,13 @@ def start(folder: Path, login: str) -> None:
     }
     (folder / "config.json").write_text(json.dumps({"ServerApp": server, "LabApp": lab}))
     # A command line would show the token to every user of the machine.
-    variables = {"JUPYTER_TOKEN_FILE": str(folder / "token"), "JUPYTER_RUNTIME_DIR": str(folder)}
+    variables = {**os.environ, "JUPYTER_TOKEN_FILE": str(folder / "token"), "JUPYTER_RUNTIME_DIR": str(folder)}
+    variables.pop("JUPYTER_TOKEN", None)  # An image's own would win over the file.
     with open(folder / "log", "wb") as log:
         process = subprocess.Popen(
             [sys.executable, "-m", "jupyterlab", f"--config={folder / 'config.json'}"],
-            env={**os.environ, **variables},
+            cwd=folder,  # In the user's folder, a file such as random.py would replace Python's own.
+            env=variables,
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
@@ -67,7 +70,7 @@ def main(runtime: str, login: str) -> dict[str, str]:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not is_listening(folder / "socket"):
             start(folder, login)
-    return {"socket": str(folder / "socket"), "token": (folder / "token").read_text()}
+        return {"socket": str(folder / "socket"), "token": (folder / "token").read_text()}
 
 
 if __name__ == "__main__":
