@@ -7,16 +7,17 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-import cloudpickle
-
 from halay._errors import list_ranks, notice
 from halay._launch.environment import inherited_environment
 from halay._launch.flags import FLAGS, SWITCH, choose
 from halay._launch.launcher import Outcome, launch
 from halay._launch.options import make_job
 from halay._launch.output import Output
+from halay._launch.pickled_call import pack_call
 
 Result = TypeVar("Result")
+
+RANK_MODULE = "halay._launch.function_rank"
 
 
 def run(
@@ -87,23 +88,22 @@ def run(
         for key, name, value in given
         if value is not None
     }
-    command = [str(executable or sys.executable), "-m", "halay._launch.function_rank"]
+    command = [str(executable or sys.executable), "-m", RANK_MODULE]
     job, notices = make_job(choices, command, inherited_environment())
     for text in notices:
         notice(text)
     # Modules are pickled by name, so ranks look where this process does. Another Python has its own library.
     path = sys.path if command[0] == sys.executable else sys.path[:1]
-    call = pickle.dumps(path) + cloudpickle.dumps((func, tuple(args), dict(kwargs or {})))
-    job = dataclasses.replace(job, call=call)
+    job = dataclasses.replace(job, call=pack_call(func, args, kwargs, path))
     outcome = launch(job, Output(job))
-    return _results(outcome, outcome.workers if job.is_elastic else range(len(job.placements)))
+    return results_of(outcome, outcome.workers if job.is_elastic else range(len(job.placements)))
 
 
 def _joined(names: Sequence[str] | None) -> str | None:
     return names if names is None or isinstance(names, str) else ",".join(names)
 
 
-def _results(outcome: Outcome, ranks: Sequence[int]) -> list[Any]:
+def results_of(outcome: Outcome, ranks: Sequence[int]) -> list[Any]:
     if outcome.signal is not None:
         signal.raise_signal(outcome.signal)  # The job has ended, and now the caller gets what was sent to it.
     if outcome.failure is not None:

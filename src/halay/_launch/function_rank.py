@@ -4,14 +4,12 @@ import base64
 import io
 import mmap
 import os
-import pickle
 import sys
-from collections.abc import Callable
-from typing import Any
 
 import cloudpickle
 
 from halay._launch.environment import CALL_VARIABLE
+from halay._launch.pickled_call import load_call
 
 
 def main() -> None:
@@ -19,7 +17,7 @@ def main() -> None:
     os.set_inheritable(result, False)
     # The ranks share the descriptor's position, but each has its own in a mapping.
     with mmap.mmap(call, 0, access=mmap.ACCESS_READ) as pickles:
-        function, args, kwargs = _load(pickles)
+        function, args, kwargs = load_call(pickles)
     os.close(call)
     pickled = cloudpickle.dumps(function(*args, **kwargs))
     with open(result, "wb") as file:
@@ -42,17 +40,10 @@ def main_under_mpirun() -> None:
     with open(os.dup(1), "wb") as output:
         world = load().COMM_WORLD
         call = world.bcast(None if world.rank else b"".join(iter(next_piece, b"")))
-        function, args, kwargs = _load(io.BytesIO(call))
+        function, args, kwargs = load_call(io.BytesIO(call))
         pickled = cloudpickle.dumps(function(*args, **kwargs))
         sys.stdout.flush()
         send(pickled)
-
-
-def _load(pickles: mmap.mmap | io.BytesIO) -> tuple[Callable[..., object], Any, Any]:
-    path = pickle.load(pickles)
-    sys.path[:] = path + [folder for folder in sys.path if folder not in path]
-    function, args, kwargs = pickle.load(pickles)
-    return function, args, kwargs
 
 
 if __name__ == "__main__":
