@@ -3,7 +3,7 @@ import pytest
 from halay._control.addresses import Address, is_hardware, own_addresses, rank_candidates
 from halay._control.discovery import Endpoint, choose_addresses, hosts_to_probe
 from halay._control.hub import Hub
-from halay._control.seating import FAN_OUT, Card, Seat, tree_neighbours
+from halay._control.seating import FAN_OUT, Card, Seat, deal_ranks, tree_neighbours
 
 LOOPBACK = Address("lo", "127.0.0.1", "127.0.0.0/8")
 DOCKER = Address("docker0", "172.17.0.1", "172.17.0.0/16", 10000)
@@ -88,3 +88,10 @@ def test_a_rank_that_has_exited_ends_the_meeting_and_every_later_one():
     hub.rank_exited(2, "exited with code 0")
     hub.receive(1, card("b"))
     assert answers == {rank: {"absent": 2, "how": "exited with code 0"} for rank in (0, 1)}
+
+
+def test_processes_of_one_host_get_consecutive_ranks_whatever_the_hosts_are_called():
+    dealt = deal_ranks(["b", "a", "b", "c", "a"], ["same"] * 5)
+    assert [index for index, _ in dealt] == [0, 2, 1, 4, 3]
+    places = [(at.rank, at.local_rank, at.local_size, at.cross_rank, at.cross_size) for _, at in dealt]
+    assert places == [(0, 0, 2, 0, 3), (1, 1, 2, 0, 2), (2, 0, 2, 1, 3), (3, 1, 2, 1, 2), (4, 0, 1, 2, 3)]

@@ -66,6 +66,19 @@ def arrange(cards: Sequence[Message]) -> list[list[Any]]:
     return seats
 
 
+def deal_ranks(hosts: Sequence[str], hostnames: Sequence[str]) -> list[tuple[int, Placement]]:
+    """For processes that a scheduler has placed: by rank, the index of a process and its place.
+
+    Those with equal `hosts` get consecutive ranks, and the first process gets rank 0.
+    """
+    first: dict[str, int] = {}
+    for index, host in enumerate(hosts):
+        first.setdefault(host, index)
+    order = sorted(range(len(hosts)), key=lambda index: first[hosts[index]])
+    seats = arrange([Card(hosts[index], hostnames[index], "", 0, [])._asdict() for index in order])
+    return [(index, Placement(**seat[0])) for index, seat in zip(order, seats, strict=True)]
+
+
 def tree_neighbours(host: int, count: int) -> tuple[int | None, list[int]]:
     """A host's parent and children. Each subtree is a range of hosts that begins with its root."""
     parent, root, end = None, 0, count

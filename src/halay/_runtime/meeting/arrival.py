@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from halay._config import Launcher, Placement, Settings
+from halay._config import RAY_JOB_VARIABLE, Launcher, Placement, Settings
 from halay._control import client
 from halay._control.addresses import network_identity, own_addresses
 from halay._control.door import Door
@@ -18,7 +18,7 @@ from halay._control.patience import StartWatch
 from halay._control.seating import Card, Seat
 from halay._control.server import Rendezvous
 from halay._runtime import membership
-from halay._runtime.meeting import mpi, pmi, store
+from halay._runtime.meeting import mpi, pmi, store, usher
 from halay._transport import mpi_library
 
 # How often each group of ranks has called init(). It keeps the names of their meetings apart.
@@ -60,7 +60,9 @@ def arrive(
 
     seat = door = None
     is_one_host = given.local_size == given.size and settings.launcher is not Launcher.NONE
-    if len(members) == 1 or (is_one_host and comm is None and (is_ours or key)):
+    # An usher knows of ranks that have failed before init(), so it is asked even on one host.
+    needs_no_seat = is_one_host and comm is None and (is_ours or key) and settings.launcher is not Launcher.RAY
+    if len(members) == 1 or needs_no_seat:
         rank = members.index(given.rank) if len(members) > 1 else 0
         placement = Placement(rank, len(members), rank, len(members), 0, 1, given.hostname)
     else:
@@ -129,6 +131,8 @@ def _take_seat(
     card = _make_card(settings, door)
     if settings.launcher is Launcher.HALAY:
         return settings, client.meet_at_hub(settings, among, card)
+    if settings.launcher is Launcher.RAY:
+        return settings, usher.take_seat(settings, among, card)
     if communicator is not None:
         return settings, mpi.take_seat(settings, communicator, card)
     if settings.launcher is Launcher.MPICH and pmi.is_offered(settings):
@@ -169,6 +173,8 @@ def job_key(settings: Settings) -> str:
     def joined(*names: str) -> str:
         return "/".join(filter(None, map(settings.launcher_variables.get, names)))
 
+    if settings.launcher is Launcher.RAY:
+        return joined(RAY_JOB_VARIABLE)
     if settings.launcher is Launcher.SRUN:
         return joined("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID")
     if settings.launcher is Launcher.TORCHRUN:

@@ -105,6 +105,7 @@ def _check_world(mpi: Any, settings: Settings) -> None:
             Launcher.HALAY: "Add --mpi",
             Launcher.SRUN: "Give srun the right --mpi=...",
             Launcher.TORCHRUN: "Give init() a list of ranks, or start the job with mpirun",
+            Launcher.RAY: "Give init() a list of ranks",
         }.get(settings.launcher, "Use the mpirun of the MPI that mpi4py uses")
         raise mpi_library.MpiUnavailableError(
             f"{settings.launcher.value} started {settings.placement.size} ranks, but MPI counts {world}. {fix}."

@@ -1,0 +1,3 @@
+from halay.ray import BaseHorovodWorker, ElasticRayExecutor, RayExecutor
+
+__all__ = ["BaseHorovodWorker", "ElasticRayExecutor", "RayExecutor"]

@@ -1,0 +1,1 @@
+from halay.ray import ElasticRayExecutor as ElasticRayExecutor

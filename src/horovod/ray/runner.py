@@ -1,0 +1,2 @@
+from halay.ray import RayExecutor as RayExecutor
+from halay.ray._settings import MiniSettings as MiniSettings

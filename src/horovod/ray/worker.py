@@ -1,0 +1,1 @@
+from halay.ray import BaseHorovodWorker as BaseHorovodWorker
