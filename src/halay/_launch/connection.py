@@ -93,8 +93,7 @@ class Connection:
 
     def explain_end(self) -> Failure:
         """Why the connection has closed before the agent's last word."""
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._client.wait(_LAST_WORDS_SECONDS)
+        self._await_client(_LAST_WORDS_SECONDS)
         name, way, status = self.destination.name, self.destination.way, self._client.returncode
         errors = self._read_errors()
         how = "it closed the connection" if status is None else f"{way.value} {describe_status(status)}"
@@ -153,6 +152,10 @@ class Connection:
         start = max(0, os.fstat(self._errors).st_size - CHUNK_BYTES)
         return os.pread(self._errors, CHUNK_BYTES, start).decode(errors="replace")
 
+    def _await_client(self, seconds: float) -> None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._client.wait(seconds)
+
     def _signal(self, number: int) -> None:
         if not self.has_exited:
             send_signal(number, [-self._client.pid])
@@ -163,9 +166,7 @@ class Connection:
         for number, seconds in ((signal.SIGTERM, _LEAVING_SECONDS), (signal.SIGKILL, _LAST_WORDS_SECONDS)):
             deadline = time.monotonic() + seconds
             for connection in connections:
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    connection._client.wait(max(0.0, deadline - time.monotonic()))
+                connection._await_client(max(0.0, deadline - time.monotonic()))
                 connection._signal(number)
         for connection in connections:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                connection._client.wait(_LAST_WORDS_SECONDS)
+            connection._await_client(_LAST_WORDS_SECONDS)

@@ -25,6 +25,7 @@ class Way(enum.StrEnum):
     LOCAL = "the agent's parent"
     SSH = "ssh"
     SRUN = "srun"
+    TASK = "a task"  # Another scheduler has started it, and it has called the launcher.
 
 
 class Share(NamedTuple):
@@ -73,6 +74,7 @@ class Route(NamedTuple):
     verbose: bool = False
     only_check: bool = False  # Hang up when every host is ready.
     elasticity: Elasticity | None = None  # With it, a destination has one rank for each of its slots.
+    task_links: Sequence[int] = ()  # With `Way.TASK`: by rank, the descriptor of the connection to its task.
 
 
 def read_route(fields: Mapping[str, Any]) -> Route:

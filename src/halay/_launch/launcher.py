@@ -99,6 +99,14 @@ def launch(job: Job, output: Output) -> Outcome:
         return Launcher(mpi_job, output, sorters, call_as_input(job.call or b"")).run()
 
 
+def _start_agent(job: Job) -> LocalAgent:
+    if job.route is None:
+        return LocalAgent("agent")
+    if job.route.task_links:
+        return LocalAgent("tasks.switchboard", job.route.task_links)
+    return LocalAgent("elastic.switchboard" if job.is_elastic else "switchboard")
+
+
 class Launcher:
     def __init__(
         self, job: Job, output: Output, sorters: Mapping[Kind, _Sorter] | None = None, pieces: Iterable[bytes] = ()
@@ -118,7 +126,7 @@ class Launcher:
         self._workers: list[int] = []
         self._sites: list[Site] = []
         self._order = make_order(job)
-        self._agent = LocalAgent("elastic.switchboard" if job.is_elastic else "switchboard" if job.route else "agent")
+        self._agent = _start_agent(job)
 
     def run(self) -> Outcome:
         try:

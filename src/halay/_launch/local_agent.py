@@ -5,7 +5,7 @@ import os
 import socket
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from halay._launch.blame import describe_status
@@ -18,8 +18,8 @@ _JOB_VARIABLE = "HALAY_JOB"
 
 
 class LocalAgent:
-    def __init__(self, module: str) -> None:
-        """`module` is the one below `halay._launch` whose `main` the process runs."""
+    def __init__(self, module: str, keep: Collection[int] = ()) -> None:
+        """`module` is the one below `halay._launch` whose `main` the process runs. It inherits `keep`."""
         self._job_id = os.urandom(8).hex()
         self.environment = {_JOB_VARIABLE: self._job_id}
         _fill_standard_descriptors()
@@ -33,7 +33,7 @@ class LocalAgent:
                 stdin=subprocess.DEVNULL if _is_in_background() else None,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.PIPE,
-                pass_fds=[far_end.fileno()],
+                pass_fds=[far_end.fileno(), *keep],
                 start_new_session=True,
             )
 

@@ -22,7 +22,8 @@ _BLOCKED_CHECK_MILLISECONDS = 200
 
 
 class Output:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, out: TextIO | None = None, errors: TextIO | None = None) -> None:
+        """`out` and `errors` take the place of this process's own streams."""
         self._timestamps = job.timestamps
         self._is_one_program = job.is_one_program
         self._folder = Path(job.output_folder).absolute() if job.output_folder else None
@@ -31,7 +32,8 @@ class Output:
         self._ranks_with_files: set[int] = set()
         for rank in range(max(1, len(job.placements))):
             self._create_files(rank)
-        stdout, stderr = _Console(sys.stdout, sys.__stdout__), _Console(sys.stderr, sys.__stderr__)
+        stdout = _Console(sys.stdout if out is None else out, sys.__stdout__)
+        stderr = _Console(sys.stderr if errors is None else errors, sys.__stderr__)
         # Two streams into one terminal or file must be merged as one, or their lines could mix.
         self._consoles = {Kind.STDOUT: stdout, Kind.STDERR: stdout if stdout.is_same_as(stderr) else stderr}
 

@@ -43,6 +43,13 @@ def adopt_orphans() -> None:
     _load_prctl()(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
+def end_with_parent(parent: int) -> None:
+    """Have this process get SIGTERM when its parent's thread ends, however that happens."""
+    _load_prctl()(_PR_SET_PDEATHSIG, signal.SIGTERM, 0, 0, 0)
+    if os.getppid() != parent:
+        signal.raise_signal(signal.SIGTERM)
+
+
 class Spawner:
     """Starts ranks. This process adopts their orphans, so even a daemon stays its descendant."""
 

@@ -93,8 +93,11 @@ class Switchboard:
     def _make_coordinator(self) -> Any:
         return Coordinator(self._route, self._order.grace_seconds, self._to_host, self._report)
 
+    def _make_dialer(self) -> Any:
+        return Dialer(self._route, self._order, self._local_input)
+
     def _supervise(self) -> None:
-        dialer = Dialer(self._route, self._order, self._local_input)
+        dialer = self._make_dialer()
         metronome = Metronome()
         try:
             while self._launcher.is_open and (self._open or not dialer.is_done) and not self._is_called_off():
@@ -213,7 +216,7 @@ class Switchboard:
         elif frame.kind is Kind.STARTED:
             if connection.destination.ranks[-1:] in ([], [frame.rank]):  # An elastic job plans no ranks.
                 connection.phase = Phase.RUNNING
-            if frame.rank == 0 and connection.destination.way is not Way.LOCAL:
+            if frame.rank == 0 and connection.destination.way not in (Way.LOCAL, Way.TASK):
                 self._input = pipe_from_input(self._launcher_pid)
                 self._await_input(host)
         elif frame.kind is Kind.FINISHED:

@@ -1,0 +1,3 @@
+from halay.spark._refusals import refuse_import
+
+refuse_import(__name__)

@@ -1,0 +1,2 @@
+from halay.spark import run as run
+from halay.spark import run_elastic as run_elastic
