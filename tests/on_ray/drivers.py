@@ -281,7 +281,7 @@ def a_node_dies():
         hvd.allreduce(np.ones(1))
 
     # If the supervisor was on that node too, the peer's error may come first.
-    with started(num_hosts=2) as executor, pytest.raises((RayActorError, HorovodInternalError), match="died"):
+    with started(num_hosts=2) as executor, pytest.raises((RayActorError, HorovodInternalError)):
         executor.run(work)
     with started(num_workers=2) as executor:
         check_training(executor.run(train_together, [3]), 3, [(0, 0, 2, 0), (1, 1, 2, 0)])

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ray.exceptions import RayActorError
+from ray.exceptions import RayTaskError, TaskCancelledError
 
 from halay._control.hub import Hub
 from halay._control.messages import Message
@@ -93,11 +93,12 @@ class Supervisor:
         call = self._calls[number]
         await call.is_over.wait()
         del self._calls[number]
+        if call.raised or call.cause:
+            for rank in list(self._seats):  # A thread of a worker's may still wait in init().
+                await self.leave(rank)
+            self._hub = Hub(self._size, self._answer)  # The dead fail the next call too, and so are noted again.
         if not call.raised:
             return Renewal.NONE
-        for rank in list(self._seats):  # A thread of a worker's may still wait in init().
-            await self.leave(rank)
-        self._hub = Hub(self._size, self._answer)  # The dead fail the next call too, and so are noted again.
         return Renewal.SHUTDOWN_AND_INIT if all(call.ended.values()) else Renewal.SHUTDOWN
 
     async def _follow(self, call: _Call, rank: int, receipt: Any) -> None:
@@ -105,8 +106,8 @@ class Supervisor:
         outcome = asyncio.wrap_future(receipt.future())
         await asyncio.wait([outcome])
         error = outcome.exception()
-        if isinstance(error, RayActorError):
-            self._hub.rank_exited(rank, "died")
+        if error is not None and not isinstance(error, RayTaskError):  # A kill for memory is no RayActorError.
+            self._hub.rank_exited(rank, "was cancelled" if isinstance(error, TaskCancelledError) else "died")
         if rank not in call.ended:
             self._note_end(call, rank, error is None and outcome.result(), None if error is None else str(error))
 
