@@ -29,6 +29,7 @@ def main(home: str, name: str, node: str) -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # A credential plugin inherits it.
     cluster = store.read(name)
     api = Api(find_target(cluster.spec, cluster.details))
+    threading.excepthook = _end_with_connection
     forward = _connect(api, node)
     remote = forward.socket(SSH_PORT)
     threading.Thread(target=_send, args=(from_client, remote), daemon=True).start()
@@ -47,11 +48,17 @@ def _connect(api: Api, node: str) -> Any:
         raise TimeoutError(f"no answer within {_CONNECT_SECONDS} s")
 
     signal.signal(signal.SIGALRM, give_up)
-    signal.alarm(_CONNECT_SECONDS)
+    signal.setitimer(signal.ITIMER_REAL, _CONNECT_SECONDS, _CONNECT_SECONDS)  # The client may swallow one.
     try:
         return api.forward(node, SSH_PORT)
     finally:
-        signal.alarm(0)
+        signal.setitimer(signal.ITIMER_REAL, 0)
+
+
+def _end_with_connection(failure: threading.ExceptHookArgs) -> None:
+    """If the connection is reset, the client's thread dies and leaves its socket open."""
+    print(f"halay: The connection to Kubernetes has broken ({failure.exc_value}).", file=sys.stderr, flush=True)
+    os._exit(1)
 
 
 def _send(from_client: int, remote: socket.socket) -> None:
