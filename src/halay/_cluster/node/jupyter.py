@@ -14,6 +14,13 @@ import time
 from pathlib import Path
 
 _START_SECONDS = 90
+# With `-m`, a user's file such as random.py would replace Python's own. An image's Python may be too old for `-P`.
+_RUN = """
+import sys
+sys.path = list(filter(None, sys.path))
+import runpy
+runpy.run_module("jupyterlab", run_name="__main__", alter_sys=True)
+"""
 
 
 def is_listening(path: Path) -> bool:
@@ -26,7 +33,6 @@ def start(folder: Path, login: str) -> None:
     (folder / "token").write_text(secrets.token_hex(24))
     server = {
         "sock": str(folder / "socket"),
-        "root_dir": os.getcwd(),
         "allow_root": True,
         # The browser's Host header names the console's machine. Every request needs the token all the same.
         "allow_remote_access": True,
@@ -45,8 +51,7 @@ def start(folder: Path, login: str) -> None:
     variables.pop("JUPYTER_TOKEN", None)  # An image's own would win over the file.
     with open(folder / "log", "wb") as log:
         process = subprocess.Popen(
-            [sys.executable, "-m", "jupyterlab", f"--config={folder / 'config.json'}"],
-            cwd=folder,  # In the user's folder, a file such as random.py would replace Python's own.
+            [sys.executable, "-c", _RUN, f"--config={folder / 'config.json'}"],
             env=variables,
             stdin=subprocess.DEVNULL,
             stdout=log,
