@@ -62,8 +62,11 @@ class Work:
         if self._is_ending:
             raise StoppingError
         command = [sys.executable, "-P", "-m", "halay._console.change"]
-        # In a session of its own, Ctrl-C reaches it only through `end`.
-        process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
+        try:
+            # In a session of its own, Ctrl-C reaches it only through `end`.
+            process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
+        except OSError as error:
+            raise ClusterError(f"Cannot run {sys.executable}: {error.strerror}. Start the console anew.") from None
         self._changes.add(process)
         try:
             call = pickle.dumps(functools.partial(function, *arguments, **options))
@@ -78,9 +81,9 @@ class Work:
                 "See the console's terminal, and try again."
             )
         result: _T
-        result, error = pickle.loads(answer)
-        if error is not None:
-            kind, message, field = error
+        result, refusal = pickle.loads(answer)
+        if refusal is not None:
+            kind, message, field = refusal
             if kind is ClusterError:  # After minutes of waiting, the page that has asked may be closed.
                 notice(message)
             raise kind(message) if field is None else kind(field, message)

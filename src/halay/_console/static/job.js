@@ -8,7 +8,7 @@ import { logPane } from "./log.js";
 import { throughputPlot } from "./plot.js";
 import { poll } from "./poll.js";
 import { rankTable } from "./ranks.js";
-import { alertBox, badge, button, card, press, setBadge, setEnabled } from "./widgets.js";
+import { alertBox, badge, button, card, confirmation, press, setBadge, setEnabled, toast } from "./widgets.js";
 
 const ACTIVE = ["Running", "Stopping"];
 // Further behind than this, the log jumps to the end: the pane would drop what lies between anyway.
@@ -23,7 +23,7 @@ export function jobCard(name, signal) {
   const [problem, refusal] = [alertBox("warning"), alertBox()];
   const command = textInput({ class: "command", "aria-label": "Command", required: true });
   const start = h("button", { class: "primary" }, "Start job");
-  const stop = button("Stop job", () => change(`${path}/stop`), { class: "danger" });
+  const stop = button("Stop job", stopJob, { class: "danger" });
   const note = h("p", { class: "muted" });
   const ran = h("code");
   const output = h("div", {}, h("h3", {}, "Output of ", ran), log.element);
@@ -36,7 +36,7 @@ export function jobCard(name, signal) {
   const canAsk = () => cluster?.nodes[0]?.state === "Running";
   const refresh = poll(signal, async () => {
     if (!canAsk()) return 5000;
-    const [asked, before] = [job, changes];
+    const [asked, before, began] = [job, changes, performance.now()];
     const follows = asked && asked.log_size - asked.log_end < MOST_BYTES_BEHIND;
     try {
       const answer = await call("GET", follows ? `${path}?offset=${asked.log_end}` : path);
@@ -50,8 +50,11 @@ export function jobCard(name, signal) {
       if (![0, 404, 409].includes(error.status)) setMessage(problem, error.message);
       return 3000;
     }
+    // Up to three bytes may be the start of a character.
     if (job && job.log_size - job.log_end > 3) return 100;
-    return ACTIVE.includes(job?.state) ? 1000 : 5000;
+    // Each call is a login, which costs far more on Kubernetes than on this machine.
+    const cost = Math.min(performance.now() - began, 2500);
+    return ACTIVE.includes(job?.state) ? Math.max(1000, 2 * cost) : 5000;
   });
 
   function take(newest) {
@@ -89,6 +92,14 @@ export function jobCard(name, signal) {
     return known.state === "Lost" ? "The launcher node went down while this job ran. Start it again." : "";
   }
 
+  // It asks before a kill, which a double click would otherwise be.
+  async function stopJob() {
+    const { id, state } = job;
+    const text = "It ends at once, and cannot finish saving its state.";
+    if (state === "Stopping" && !(await confirmation("Kill the job?", text, "Kill it"))) return;
+    if (job?.id === id && ACTIVE.includes(job.state)) await change(`${path}/stop`);
+  }
+
   async function change(target, body) {
     setMessage(refusal, "");
     try {
@@ -97,6 +108,7 @@ export function jobCard(name, signal) {
       if (body && body.command === typedCommands.get(name)) typedCommands.delete(name);
       take(answer.job);
     } catch (error) {
+      if (signal.aborted) toast(`${name}: ${error.message}`, { tone: "bad" });
       setMessage(refusal, error.message);
     }
     refresh();

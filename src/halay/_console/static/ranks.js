@@ -5,7 +5,7 @@ import { badge, setBadge, table } from "./widgets.js";
 
 export function rankTable() {
   const body = h("tbody");
-  const frame = table("Ranks", ["Rank", "Node", "Status", "Waiting", "Operation"], body);
+  const frame = table("Ranks", ["Rank", "Node", "Status", "Waited", "Operation"], body);
   const none = h("p", { class: "placeholder" });
   frame.classList.add("ranks");
   const showRows = keyedList(body, (_, index) => index, () => {
