@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -28,6 +29,7 @@ class Console:
         self.process = None
         self.environment = os.environ | {"HALAY_HOME": str(self.home), "KUBECONFIG": str(folder / "no-kubeconfig")}
         self._errors = folder / "console.err"
+        self._network = rig.path("/proc/1/ns/net")
         # Each thread has a network namespace of its own choosing.
         self.inside = ThreadPoolExecutor(100, initializer=self._enter_network)
         self._client = httpx.Client(trust_env=False, timeout=150, limits=httpx.Limits(max_keepalive_connections=0))
@@ -63,6 +65,19 @@ class Console:
     def errors(self):
         return self._errors.read_text() if self._errors.exists() else ""
 
+    def hold_creates(self):
+        """Call it before `start`. Each create then stays Creating until the file that this returns is written.
+
+        That file holds shell commands to run first, such as `exit 1`.
+        """
+        gate, program = self.home.with_name("gate"), self.home.with_name("programs") / "ssh-keygen"
+        program.parent.mkdir()
+        real = shutil.which("ssh-keygen")
+        program.write_text(f'#!/bin/sh\nuntil [ -s {gate} ]; do sleep 0.05; done\n. {gate}\nexec {real} "$@"\n')
+        program.chmod(0o755)
+        self.environment["PATH"] = f"{program.parent}:{self.environment['PATH']}"
+        return gate
+
     def halay(self, *arguments, **variables):
         command = [*self.rig.prefix(), HALAY, *arguments]
         return subprocess.run(command, env=self.environment | variables, capture_output=True, text=True, timeout=120)
@@ -95,6 +110,15 @@ class Console:
         request = {"name": name, "nodes": nodes, "shm_size": "256M", "mounts": [str(self.storage)], **more}
         return self.call("POST", "clusters", request)
 
+    def states(self):
+        return {cluster["name"]: cluster["state"] for cluster in self.call("GET", "clusters")["clusters"]}
+
+    def kill_cluster(self):
+        """As a reboot does. Nodes die with their keeper."""
+        (keeper,) = self.processes("halay._cluster.local.keeper")
+        keeper.kill()
+        wait_until(lambda: not self.processes("/etc/halay/boot.py") and not self.processes("/job.py"), "the nodes' end")
+
     def wait_for_job(self, condition, name="demo"):
         def look():
             job = self.call("GET", f"clusters/{name}/job")["job"]
@@ -103,14 +127,16 @@ class Console:
         return wait_until(look, "the job", 120)
 
     def processes(self, word):
-        """Those in the rig whose command line has the word."""
-        found = []
-        for process in self.rig.processes():
-            with contextlib.suppress(psutil.Error):
-                found += [process] * any(word in part for part in process.cmdline())
+        """Those in the rig's network, and so also those in nodes, whose command line has the word."""
+        network, found = os.readlink(self._network), []
+        for pid in psutil.pids():
+            with contextlib.suppress(psutil.Error, OSError):
+                if pid != os.getpid() and os.readlink(f"/proc/{pid}/ns/net") == network:
+                    process = psutil.Process(pid)
+                    found += [process] * any(word in part for part in process.cmdline())
         return found
 
     def _enter_network(self):
-        with open(self.rig.path("/proc/1/ns/net")) as namespace:
+        with open(self._network) as namespace:
             if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), _CLONE_NEWNET):
                 raise OSError(ctypes.get_errno(), "cannot enter the rig's network")
