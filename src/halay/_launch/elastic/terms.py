@@ -11,6 +11,7 @@ from halay._launch.hosts import MAX_RANKS
 from halay._launch.job import Destination, Elasticity, LaunchError, Way
 
 _TIMEOUT_SECONDS = 600.0
+_CLUSTER_COOLDOWN = (10.0, 100.0)
 _DECIDING_FLAGS = ("--min-np", "--max-np", "--host-discovery-script")
 
 
@@ -24,7 +25,12 @@ def following_the_cluster(flags: dict[str, Any], environment: Mapping[str, str])
     if not is_given or flags.keys() & {"--dry-run", "--host-discovery-script", "--hosts"}:
         return flags
     others = {flag: value for flag, value in flags.items() if flag != "--hostfile"}
-    return others | {"--host-discovery-script": CLUSTER_DISCOVERY_SCRIPT}
+    # The script may miss the moment in which a node is replaced, and its slots would then stay empty for good.
+    return (
+        {"--blacklist-cooldown-range": _CLUSTER_COOLDOWN}
+        | others
+        | {"--host-discovery-script": CLUSTER_DISCOVERY_SCRIPT}
+    )
 
 
 def read_terms(flags: Mapping[str, Any], environment: Mapping[str, str], settings: Settings, slots: int) -> Elasticity:
