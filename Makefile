@@ -7,20 +7,19 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 PACKAGE := pyproject.toml setup.py constraints.txt $(wildcard native/*.c native/*.h)
 
-.PHONY: demo test test-full bytecode lint clean
+# Compiling all that is installed would take minutes, so the tests' processes cache what they import.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-full lint clean
 
 demo: $(VENV)/has-demo
 	$(BIN)/halay demo $(ARGS)
 
-test: bytecode
+test: $(VENV)/has-all
 	$(PYTEST) $(ARGS)
 
-test-full: bytecode
+test-full: $(VENV)/has-all
 	$(PYTEST) -m '' $(ARGS)
-
-# The tests start thousands of processes. Under PYTHONDONTWRITEBYTECODE each would compile Halay anew.
-bytecode: $(VENV)/has-all
-	@$(BIN)/python -m compileall -q src
 
 lint: $(VENV)/has-all
 	$(BIN)/ruff check
@@ -43,5 +42,5 @@ $(VENV)/has-demo: $(PACKAGE) | $(BIN)/pip
 
 $(VENV)/has-all: $(PACKAGE) | $(BIN)/pip
 	@echo "Installing Halay, the frameworks and the test tools into $(VENV). The first time takes a few minutes."
-	$(INSTALL) '.[demo,bench,tensorflow,keras,jax,cluster,ray,spark,dev]'
+	$(INSTALL) '.[demo,bench,tensorflow,keras,jax,cluster,ray,spark,dev]' --no-compile
 	@touch $@ $(VENV)/has-demo
