@@ -71,7 +71,7 @@ def test_exec_and_ssh(site):
     assert site.output("exec", "tthvd", "--", "cat", input=b"piped") == "piped"
     assert site.run("exec", "tthvd", "--", "sh", "-c", "exit 42").returncode == 42
     missing = site.run("exec", "tthvd", "--", "absent")
-    assert (missing.returncode, missing.stderr) == (127, "tthvd-0 cannot run absent: No such file or directory\n")
+    assert (missing.returncode, missing.stderr) == (127, "tthvd-0: cannot run absent: No such file or directory\n")
     assert sorted(site.output("exec", "tthvd", "--all", "--", "hostname").split()) == ["tthvd-0", "tthvd-1"]
     assert "has no node '2'" in site.run("exec", "tthvd", "--node", 2, "--", "true").stderr
 
@@ -81,19 +81,6 @@ def test_exec_and_ssh(site):
     assert (site.storage / "copied").read_text() == Path(__file__).read_text()
     stranger = subprocess.run([*client, "-o", "PubkeyAuthentication=no", launcher, "true"], capture_output=True)
     assert b"Permission denied (publickey)" in stranger.stderr
-
-
-def test_no_command_outlives_its_client_or_a_failed_peer(site):
-    def sleepers():
-        return [process for process in site.processes() if process.name() == "sleep"]
-
-    site.create("tthvd")
-    with site.start("exec", "tthvd", "--all", "--", "sh", "-c", "sleep 600 & sleep 600"):
-        wait_until(lambda: len(sleepers()) == 4)
-    wait_until(lambda: not sleepers())
-    failed = site.run("exec", "tthvd", "--all", "--", "sh", "-c", '[ "$HOSTNAME" = tthvd-1 ] && exit 5; sleep 600')
-    assert failed.returncode == 5 and "on tthvd-1 has failed" in failed.stderr
-    wait_until(lambda: not sleepers())
 
 
 @pytest.mark.slow

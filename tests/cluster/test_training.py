@@ -28,8 +28,12 @@ def test_torchrun_needs_no_flags(site, framework):
 def test_variables_follow_scaling(site):
     site.create("a", "--framework=megatron", "--slots=4")
     site.output("scale", "a", "--nodes=3")
-    variables = "$MASTER_ADDR $NNODES $NODE_RANK $GPUS_PER_NODE $PET_NNODES $PET_NODE_RANK $CUDA_DEVICE_MAX_CONNECTIONS"
-    assert [site.shell("a", f"echo {variables}", node) for node in (0, 2)] == ["a-0 3 0 4 3 0 1\n", "a-0 3 2 4 3 2 1\n"]
+    variables = "$MASTER_ADDR $NNODES $NODE_RANK $GPUS_PER_NODE $CUDA_DEVICE_MAX_CONNECTIONS"
+    assert [site.shell("a", f"echo {variables}", node) for node in (0, 2)] == ["a-0 3 0 4 1\n", "a-0 3 2 4 1\n"]
+    show = "echo $NODE_RANK $PET_NODE_RANK $NNODES $PET_NNODES $PET_MASTER_PORT $RATE"
+    lines = site.shell("a", f"NNODES=2 MASTER_PORT=1234 RATE='1 %' on-all-nodes sh -c '{show}'").splitlines()
+    assert sorted(lines) == [f"{node} {node} 3 3 1234 1 %" for node in range(3)]
+    assert site.shell("a", "echo $PET_NNODES") == "\n"  # A lone torchrun would wait for the other nodes.
     assert int(site.shell("a", "echo $OMP_NUM_THREADS")) == max(1, usable_cores() // 12)
 
 

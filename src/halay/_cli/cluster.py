@@ -1,6 +1,7 @@
 """`halay cluster`."""
 
 import argparse
+import contextlib
 import dataclasses
 import json
 import os
@@ -62,7 +63,8 @@ def _list(options: argparse.Namespace) -> str:
 
 def _delete(options: argparse.Namespace) -> str:
     if not options.yes:
-        operations.show(options.name)
+        if not options.force:
+            operations.show(options.name)
         if not sys.stdin.isatty():
             raise BadRequestError("yes", f"Nobody can be asked whether to delete {options.name}. Add --yes.")
         question = f"Delete {options.name}, with its jobs and its home folder? Mounted storage stays. [y/N] "
@@ -75,8 +77,15 @@ def _delete(options: argparse.Namespace) -> str:
 
 def _exec(options: argparse.Namespace) -> NoReturn:
     command = [f"{kit.FOLDER}/on-all-nodes"] * options.all + options.command
-    has_terminal = sys.stdin.isatty() and sys.stdout.isatty()
-    _become(access.exec_command(operations.show(options.name), command, options.node, has_terminal=has_terminal))
+    _become(access.exec_command(operations.show(options.name), command, options.node, _terminal_options()))
+
+
+def _terminal_options() -> list[str]:
+    """Behind a shell's `&`, the client would be stopped as soon as it touched the terminal."""
+    with contextlib.suppress(OSError):
+        if os.tcgetpgrp(0) != os.getpgrp():
+            return ["-T", "-n"]
+    return ["-t" if os.isatty(0) and os.isatty(1) else "-T"]
 
 
 def _ssh(options: argparse.Namespace) -> NoReturn:

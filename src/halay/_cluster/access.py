@@ -62,11 +62,10 @@ def running_node(status: Status, wish: str = "") -> str:
     return name
 
 
-def exec_command(status: Status, command: Sequence[str], node: str = "", *, has_terminal: bool = False) -> list[str]:
+def exec_command(status: Status, command: Sequence[str], node: str, options: Sequence[str]) -> list[str]:
     """The words reach the node as they are, and the command ends when the client does."""
-    tether = [] if has_terminal else ["python3", f"{kit.FOLDER}/tether.py"]
-    login = ssh_command(status.cluster.spec, running_node(status, node), ["-t" if has_terminal else "-T"])
-    return [*login, f"exec {shlex.join([*tether, *command])}"]
+    login = ssh_command(status.cluster.spec, running_node(status, node), options)
+    return [*login, "exec " + shlex.join(["python3", f"{kit.FOLDER}/tether.py", *command])]
 
 
 def call(status: Status, script: str, *arguments: str, given: str = "") -> Any:

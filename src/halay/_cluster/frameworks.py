@@ -12,12 +12,6 @@ _TORCHRUN = {
     "NNODES": "$NNODES",
     "NODE_RANK": "$NODE_RANK",
     "NPROC_PER_NODE": "{slots}",
-    # torchrun takes the default of each of its flags from such a variable.
-    "PET_MASTER_ADDR": "{launcher}",
-    "PET_MASTER_PORT": "{port}",
-    "PET_NNODES": "$NNODES",
-    "PET_NODE_RANK": "$NODE_RANK",
-    "PET_NPROC_PER_NODE": "{slots}",
 }
 _MEGATRON = {"NUM_NODES": "$NNODES", "GPUS_PER_NODE": "{slots}", "CUDA_DEVICE_MAX_CONNECTIONS": "1"}
 
