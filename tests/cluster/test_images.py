@@ -43,3 +43,17 @@ def test_root_folder(site, tmp_path):
     site.create("a", "--image", root, "--framework=pytorch")
     script = f"ssh a-1 cat /etc/issue; python -c 'import sys; print(sys.prefix)'; ls {__file__} 2>/dev/null || echo no"
     assert site.shell("a", script) == "the image's own\n/opt/venv\nno\n"
+
+
+def test_user_site_belongs_to_a_python_that_is_no_virtual_environment(site, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONUSERBASE", str(tmp_path / "user"))
+    packages = Path(sysconfig.get_path("purelib", "posix_user", {"userbase": tmp_path / "user"}))
+    packages.mkdir(parents=True)
+    (packages / "torch.py").write_text("print('from the user site')")
+    site.create("a", "--image", sys.base_prefix, "--framework=pytorch", "--nodes=1")
+    assert site.shell("a", "python3 -c 'import torch'") == "from the user site\n"
+
+
+def test_missing_gloo_is_announced(site):
+    site.output("images", "add", "bare", sys.prefix, "--framework=horovod")
+    assert "pip install torch" in site.run("create", "a", "--image=bare").stderr

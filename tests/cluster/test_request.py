@@ -24,11 +24,12 @@ def spec_of(**fields):
         ("provider", ["docker", ""]),
         ("framework", ["mxnet"]),
         ("shm_size", ["", "8", "1M", "-1G", "1e9", "65T", "8 gigs", "1,5G", "\u0668G"]),
-        ("variables", [["A"], ["1A=2"], ["A;B=2"], ["A=\0"], ["A=\udcff"]]),
+        ("variables", [["A"], ["1A=2"], ["A;B=2"], ["A=\0"], ["A=\udcff"], ["PATH=/a:$PATH"], ["SHELL=zsh"]]),
         (
             "mounts",
             [[""], [":/a"], ["a:b"], ["a:/b:/c"], ["a:/b:rx"], ["a\n"], ["a:/"], ["a://etc"], ["a:/b/../usr/c"]],
         ),
+        ("mounts", [["a:/tmp"], ["a:/tmp/.halay"], ["a:/tmp/.halay/data"]]),
         ("mounts", [["a", "b"], ["a:/data", "b:/data/"], ["a:/data/set", "b:/data"]]),
     ],
 )

@@ -8,6 +8,7 @@ import pytest
 from halay._cluster import files, images, operations, store
 from halay._cluster.errors import ClusterError, NotFoundError
 from halay._cluster.model import Cluster, Image, Mount, Phase, Spec, State
+from halay._cluster.request import Request
 from tests.launch.jobs import DEADLINE_SECONDS
 
 
@@ -47,6 +48,17 @@ def test_unreadable_record_is_reported_and_left_alone(stored, text, complaint):
     with pytest.raises(ClusterError, match=complaint):
         operations.delete("other")
     assert record.read_text() == text
+    operations.delete("other", force=True)
+    assert not record.parent.exists()
+
+
+def test_create_adopts_no_folder(stored):
+    (stored / "clusters/old/home").mkdir(parents=True)
+    with pytest.raises(ClusterError, match="files of an earlier cluster"):
+        operations.create(Request("old"))
+    with pytest.raises(NotFoundError):
+        operations.delete("old", force=True)
+    assert (stored / "clusters/old/home").exists()
 
 
 @pytest.mark.parametrize("name", ["..", ".", "", "tthvd/home", "../clusters/tthvd", "absent"])

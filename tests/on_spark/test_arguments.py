@@ -50,6 +50,6 @@ def test_importing_an_estimator_says_that_there_is_none(spark, name):
 
 
 def test_without_pyspark_the_import_names_the_extra():
-    code = "import sys; sys.modules['pyspark'] = None; import horovod.spark"
+    code = "import sys; sys.modules['pyspark'] = None; import horovod.spark.keras"
     errors = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
-    assert 'pip install ".[spark]"' in errors
+    assert 'pip install ".[spark]"' in errors and "none of Horovod's Spark estimators" in errors

@@ -13,6 +13,7 @@ from typing import Any
 from halay._cluster.errors import ClusterError
 
 FORMAT = 1
+DRAFT = ".draft-"
 
 
 def home() -> Path:
@@ -24,7 +25,7 @@ def home() -> Path:
 
 def replace(path: Path, text: str, mode: int = 0o600) -> None:
     path.parent.mkdir(mode=0o700, exist_ok=True)
-    descriptor, draft = tempfile.mkstemp(prefix=".draft-", dir=path.parent)
+    descriptor, draft = tempfile.mkstemp(prefix=DRAFT, dir=path.parent)
     try:
         with open(descriptor, "wb") as file:
             os.fchmod(descriptor, mode)

@@ -1,9 +1,13 @@
 """A cluster as plain data: what was asked for, what is stored, and what is seen of it."""
 
 import enum
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+
+# A cluster's name begins every hostname, and the name of each Kubernetes object.
+NAME = re.compile(r"[a-z]([a-z0-9-]{0,38}[a-z0-9])?")
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,10 @@ Report = Callable[[str], object]  # Takes news of a wait, as a sentence.
 
 _POLL_SECONDS = (0.05, 1.0)
 _QUIET_SECONDS = 3.0
+_NO_GLOO = (
+    "The image {image} is not known to have PyTorch. A job on several nodes needs its Gloo, unless it uses MPI: "
+    "run `pip install torch` in the image."
+)
 
 
 def create(request: Request, report: Report = bool) -> Status:
@@ -35,6 +39,8 @@ def create(request: Request, report: Report = bool) -> Status:
             with contextlib.suppress(ClusterError, OSError):  # The record then stays, and the next command tries again.
                 _remove(cluster)
             raise
+        if spec.provider == "local" and "pytorch" not in spec.image.frameworks:
+            report(_NO_GLOO.format(image=spec.image.name))
         return _look_at(store.read(spec.name))
 
 
@@ -97,13 +103,17 @@ def stop(name: str, report: Report = bool) -> Status:
 
 
 def delete(name: str, report: Report = bool, *, force: bool = False) -> None:
-    """With `force`, the record goes even if the provider cannot remove the nodes."""
-    with explained_os_errors(), store.operating_on(name, _waiting_notice(name, report)) as cluster:
+    """With `force`, the record goes even if it cannot be read, or the provider cannot remove the nodes."""
+    with explained_os_errors(), store.holding(name, _waiting_notice(name, report)):
+        cluster = None
         try:
-            _remove(cluster)
+            _remove(cluster := store.read(name))
+        except NotFoundError:
+            raise
         except ClusterError as error:
             if not force:
-                store.write(cluster)
+                if cluster:
+                    store.write(cluster)
                 raise ClusterError(f"{error} To forget the cluster all the same, delete it with --force.") from None
             report(f"{error} Its nodes may still exist.")
             store.remove(name)

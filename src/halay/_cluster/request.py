@@ -9,10 +9,9 @@ from pathlib import PurePosixPath
 
 from halay._cluster.errors import BadRequestError
 from halay._cluster.frameworks import FRAMEWORKS
-from halay._cluster.model import Image, Mount, Spec
+from halay._cluster.kit import RUNTIME
+from halay._cluster.model import NAME, Image, Mount, Spec
 
-# It begins every hostname, and the name of each Kubernetes object.
-NAME = re.compile(r"[a-z]([a-z0-9-]{0,38}[a-z0-9])?")
 MOST_NODES = 1000
 DEFAULT_TARGET = "/workspace"
 _MOST_SLOTS = 4096
@@ -20,7 +19,21 @@ _SHM_BYTES = range(16 << 20, (64 << 40) + 1)
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d{1,6})?) ?([KMGT])(?:i|i?B)?", re.IGNORECASE | re.ASCII)
 _VARIABLE = re.compile(r"([A-Za-z_]\w*)=([^\0]*)", re.ASCII)
 # A node is made of these. A mount may neither cover one nor lie in one.
-_SYSTEM_FOLDERS = ("bin", "dev", "etc", "halay", "job", "lib", "lib64", "proc", "sbin", "sys", "usr")
+_SYSTEM_FOLDERS = (
+    "/bin",
+    "/dev",
+    "/etc",
+    "/halay",
+    "/job",
+    "/lib",
+    "/lib64",
+    "/proc",
+    "/sbin",
+    "/sys",
+    "/usr",
+    RUNTIME,
+)
+_SYSTEM_VARIABLES = ("PATH", "SHELL", "HOME", "HOSTNAME")
 
 
 @dataclass(frozen=True)
@@ -106,6 +119,10 @@ def _parse_size(text: str) -> int:
 def _parse_variable(text: str) -> tuple[str, str]:
     if not (match := _VARIABLE.fullmatch(text)) or not _is_unicode(text):
         raise BadRequestError("variables", f"{text[:80]!r} does not set a variable. Write NAME=VALUE.")
+    if match[1] in _SYSTEM_VARIABLES:
+        raise BadRequestError(
+            "variables", f"A node needs its own {match[1]}. Set it for one command instead: env {match[1]}=... COMMAND"
+        )
     return match[1], match[2]
 
 
@@ -119,7 +136,7 @@ def _parse_mount(text: str) -> Mount:
             "with a TARGET that starts with /.",
         )
     target = posixpath.normpath("/" + rest[0].lstrip("/")) if rest else DEFAULT_TARGET
-    if target in ("/", "/tmp", "/run") or PurePosixPath(target).parts[1] in _SYSTEM_FOLDERS:
+    if target in ("/", "/tmp", "/run") or any(map(PurePosixPath(target).is_relative_to, _SYSTEM_FOLDERS)):
         raise BadRequestError(
             "mounts", f"A node needs {target} for itself. Mount {source} elsewhere, such as at /data."
         )

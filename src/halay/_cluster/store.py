@@ -12,8 +12,7 @@ from pathlib import Path
 
 from halay._cluster import files
 from halay._cluster.errors import BadRequestError, ClusterError, NotFoundError
-from halay._cluster.model import Cluster, Image, Mount, Phase, Spec
-from halay._cluster.request import NAME
+from halay._cluster.model import NAME, Cluster, Image, Mount, Phase, Spec
 
 _RECORD = "cluster.json"
 _LOCK = "lock"
@@ -64,6 +63,9 @@ def whole_store() -> Iterator[None]:
 def check_name_is_free(name: str) -> None:
     if (folder(name) / _RECORD).exists():
         raise BadRequestError("name", f"There is a cluster named {name} already. Choose another name, or delete it.")
+    # It would be deleted with the cluster.
+    if any(entry.name != _LOCK and not entry.name.startswith(files.DRAFT) for entry in folder(name).glob("*")):
+        raise BadRequestError("name", f"{folder(name)} has files of an earlier cluster. Move that folder away first.")
 
 
 @contextlib.contextmanager
@@ -83,12 +85,18 @@ def adding(cluster: Cluster) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def operating_on(name: str, on_wait: Callable[[], object] = bool) -> Iterator[Cluster]:
+def holding(name: str, on_wait: Callable[[], object] = bool) -> Iterator[None]:
     with contextlib.ExitStack() as held:
         try:
             held.enter_context(files.locked(folder(name) / _LOCK, on_wait))
         except FileNotFoundError:
             raise _not_found(name) from None
+        yield
+
+
+@contextlib.contextmanager
+def operating_on(name: str, on_wait: Callable[[], object] = bool) -> Iterator[Cluster]:
+    with holding(name, on_wait):
         yield read(name)
 
 

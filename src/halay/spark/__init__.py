@@ -10,7 +10,8 @@ except ModuleNotFoundError as error:
     if error.name != "pyspark":
         raise
     raise ModuleNotFoundError(
-        'halay.spark needs PySpark. Run `pip install ".[spark]"` in Halay\'s checkout, or `pip install pyspark`.',
+        'halay.spark needs PySpark. Run `pip install ".[spark]"` in Halay\'s checkout, or `pip install pyspark`. '
+        "It has horovod.spark.run(), and none of Horovod's Spark estimators, which are out of scope.",
         name="pyspark",
     ) from None
 

@@ -137,7 +137,7 @@ def _missing_from(location: str, needs: Sequence[str]) -> list[str]:
     if not sandbox.is_root_folder(location) and not os.access(f"{location}/bin/python3", os.X_OK):
         what = "has neither bin/python3 nor usr/ and etc/" if os.path.isdir(location) else "is not a folder"
         raise BadRequestError("image", f"{location} {what}. An image is a Python environment or a root folder.")
-    check = ["--size", "4096", "--tmpfs", "/dev/shm", "--", "python3", "-I", "-c", kit.script("check_image.py")]
+    check = ["--size", "4096", "--tmpfs", "/dev/shm", "--", "python3", "-c", kit.script("check_image.py")]
     found = sandbox.run([*sandbox.bare_command(location), *check, *needs], sandbox.environment(location))
     missing = [line.removeprefix("missing ") for line in found.stdout.splitlines() if line.startswith("missing ")]
     if found.returncode and not missing:

@@ -4,6 +4,7 @@ import functools
 import glob
 import os
 import shutil
+import site
 import subprocess
 import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -29,7 +30,8 @@ _FIND_FOLDERS = """
 import importlib.util, os, sys
 halay = importlib.util.find_spec("halay")
 packages = [os.path.dirname(folder) for folder in (halay and halay.submodule_search_locations) or ()]
-print(*filter(os.path.isdir, [sys.prefix, sys.base_prefix, *sys.path, *packages]), sep="\\n")
+bases = [sys.prefix, sys.base_prefix, os.getenv("PYTHONUSERBASE", "")]
+print(*filter(os.path.isdir, bases + sys.path + packages), sep="\\n")
 """
 
 
@@ -96,15 +98,17 @@ def environment(location: str) -> dict[str, str]:
         return {"LANG": "C.UTF-8", "PATH": _PATH_OF_A_ROOT}
     # OpenSSH or pdsh may come from conda, for a user who cannot install the system's.
     tools = [os.path.dirname(found) for found in map(shutil.which, ("ssh", "sshd", "pdsh")) if found]
-    folders = dict.fromkeys([f"{location}/bin", *_SYSTEM_PATH.split(":"), *tools])
-    return {"LANG": "C.UTF-8", "PATH": ":".join(folders)}
+    # A Python other than a virtual environment's also has what `pip install --user` has put into the real home.
+    user = {} if os.path.exists(f"{location}/pyvenv.cfg") else {"PYTHONUSERBASE": site.getuserbase()}
+    own = [f"{base}/bin" for base in (location, *user.values())]
+    return {"LANG": "C.UTF-8", "PATH": ":".join(dict.fromkeys([*own, *_SYSTEM_PATH.split(":"), *tools])), **user}
 
 
 @functools.lru_cache(maxsize=16)
 def folders_of(location: str) -> list[str]:
     """Those that a Python environment is spread over, the outer ones first."""
     python = f"{location}/bin/python3"
-    found = run([python, "-I", "-c", _FIND_FOLDERS], {})
+    found = run([python, "-c", _FIND_FOLDERS], environment(location))
     if found.returncode:
         raise ClusterError(f"{python} does not run: {found.stderr.strip()[-500:]}")
     folders = {location, *found.stdout.splitlines()}
@@ -117,6 +121,7 @@ def run(command: Sequence[str], variables: Mapping[str, str]) -> subprocess.Comp
         return subprocess.run(
             command,
             env=variables,
+            cwd="/",
             stdin=subprocess.DEVNULL,
             capture_output=True,
             encoding=sys.getfilesystemencoding(),

@@ -85,8 +85,9 @@ def main(config: str, runtime_folder: str, drain_seconds: str, *sshd_flags: str)
         signal.signal(number, lambda *_: None)
     signal.pthread_sigmask(signal.SIG_BLOCK, watched)
     runtime = Path(runtime_folder)
-    shutil.rmtree(runtime, ignore_errors=True)
-    runtime.mkdir(mode=0o700)
+    runtime.mkdir(mode=0o700, exist_ok=True)
+    for stale in ("ready", "sshd.pid"):  # An image may have been saved from a node.
+        (runtime / stale).unlink(missing_ok=True)
     save_environment(runtime)
     sshd, is_ready = start_sshd(config, list(sshd_flags)), False
     while True:
