@@ -81,6 +81,13 @@ class Site:
                 self._seen.update([keeper, *keeper.children(recursive=True)])
         return living(self._seen)
 
+    def command_lines(self):
+        found = []
+        for process in self.processes():
+            with contextlib.suppress(psutil.Error):
+                found.append(" ".join(process.cmdline()))
+        return found
+
     def first_process(self, node):
         (sandbox,) = (child for keeper in self.keepers() for child in keeper.children() if node in child.cmdline())
         return sandbox.children()[0]

@@ -6,7 +6,6 @@ import pty
 import shlex
 import sys
 
-import psutil
 import pytest
 
 from tests.launch.jobs import DEADLINE_SECONDS, read_until, wait_until
@@ -17,11 +16,7 @@ SAVER = (
 
 
 def sleepers(site):
-    found = 0
-    for process in site.processes():
-        with contextlib.suppress(psutil.Error):
-            found += process.cmdline() == ["sleep", "600"]
-    return found
+    return site.command_lines().count("sleep 600")
 
 
 def saved(site):

@@ -53,7 +53,7 @@ def test_failed_create_leaves_nothing(site, tmp_path):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda each: each.name)
 def test_interrupted_create_leaves_nothing(site, tmp_path, number):
     with site.start("create", "tthvd", "--image", make_image(tmp_path / "image", "exec sleep 600")) as create:
-        wait_until(lambda: sum(process.name() == "sleep" for process in site.processes()) == 2)
+        wait_until(lambda: site.command_lines().count("sleep 600") == 2)
         assert site.show("tthvd")["state"] == "Creating"
         create.send_signal(number)
         assert create.wait(DEADLINE_SECONDS) != 0

@@ -76,4 +76,4 @@ def test_elastic_job_follows_the_cluster(site, with_death):
     assert sorted(re.findall(r"a-(\d) has the right weights", output.decode())) == list(map(str, kept))
     if not with_death:  # The worker has left at a commit.
         assert not re.search("lost|killed|fail", errors.decode()), errors.decode()
-    wait_until(lambda: not any("train.py" in process.cmdline() for process in site.processes()))
+    wait_until(lambda: not any("train.py" in line for line in site.command_lines()))
