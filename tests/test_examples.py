@@ -24,10 +24,16 @@ def run_example(name, arguments=""):
 @pytest.mark.parametrize(
     "name",
     [
-        *("torch_digits.py", "tensorflow_tape.py"),
+        "torch_digits.py",
         *(
             pytest.param(name, marks=pytest.mark.slow)
-            for name in ("tensorflow_session.py", "torch_ddp.py", "deepspeed_zero.py", "megatron_linear.py")
+            for name in (
+                "tensorflow_tape.py",
+                "tensorflow_session.py",
+                "torch_ddp.py",
+                "deepspeed_zero.py",
+                "megatron_linear.py",
+            )
         ),
     ],
 )

@@ -15,6 +15,7 @@ in_their_job = pytest.mark.ranks(2, seconds=300, environments={"libraries": {"DS
 
 @in_their_job
 @pytest.mark.parametrize("stage", [1, 2, 3])
+@pytest.mark.slow
 def test_deepspeed_zero(stage):
     import deepspeed
 

@@ -14,6 +14,7 @@ from tests.torch import test_tensors, training
 pytestmark = [on_device_path(3), pytest.mark.transports("gloo")]
 
 
+@pytest.mark.slow
 def test_values_and_training():
     with launches() as names:
         test_tensors.test_every_dtype_and_op()

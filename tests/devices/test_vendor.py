@@ -3,9 +3,12 @@
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.launch.jobs import clean_environment, output_of, run
 
 
+@pytest.mark.slow
 def test_a_vendors_back_end_carries_its_devices_tensors():
     command = [sys.executable, "-m", "tests.devices.vendor_rank"]
     options = {"env": clean_environment(HALAY_DEVICE_BACKENDS="acme:acme-ccl"), "cwd": Path(__file__).parents[2]}

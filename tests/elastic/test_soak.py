@@ -7,6 +7,7 @@ from tests.elastic.soak import soak
 from tests.elastic.soak_checks import Replay, SoakFailure, Usage
 
 
+@pytest.mark.slow
 def test_a_short_soak():
     assert soak(["--seed=1", "--events=24"]).replay.epochs > 1
 

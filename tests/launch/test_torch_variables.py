@@ -97,6 +97,7 @@ def test_our_variables_are_not_taken_for_torchruns():
     assert find_launcher(ours | {"OMPI_COMM_WORLD_RANK": "1"}) is Launcher.OPEN_MPI
 
 
+@pytest.mark.slow
 def test_plain_gloo_trains_on_a_confusing_network(cluster):
     """Interface names differ, every docker0 has the same address, and a host's own name resolves to 127.0.1.1."""
     result = run_on(cluster, "-H", "localhost,node1.test", *DISTRIBUTED, host="node2.test")

@@ -56,6 +56,7 @@ def link_memory_checked(tmp_path_factory):
     return compile_core(tmp_path_factory.mktemp("memory"), *MEMORY)
 
 
+@pytest.mark.slow
 def test_protocol_has_no_memory_error(link_memory_checked):
     result = run(link_memory_checked(HERE / "protocol.c"), "300")
     assert (result.returncode, result.stdout, result.stderr) == (0, "ok\n", "")

@@ -63,6 +63,7 @@ def test_tasks_with_different_secrets_do_not_meet(slurm):
     assert result.returncode and result.stderr.count("the same HALAY_SECRET") == 2
 
 
+@pytest.mark.slow
 def test_strangers_at_the_ports_do_no_harm(slurm, tmp_path):
     command = [sys.executable, "-c", textwrap.dedent(STRANGER), *scenario("once")]
     check_success(srun(slurm, "-N2", *command, cwd=tmp_path, HOME="/dev/null", HALAY_SECRET="given"), "12")

@@ -49,7 +49,8 @@ def test_one_host(cluster):
     check_success(result, "111", TOUR)
 
 
-@pytest.mark.parametrize("flags", [STATIC, pytest.param(C10D, marks=slow)], ids=["static", "c10d"])
+@pytest.mark.parametrize("flags", [STATIC, C10D], ids=["static", "c10d"])
+@slow
 def test_two_hosts(cluster, flags):
     check(torchrun(cluster, "112", flags, "tour"), "112", TOUR)
 

@@ -85,7 +85,8 @@ def check_all_orders():
             assert np.array(results).tolist() == [1 + 2 * index for index in range(COUNT)], (function.__name__, mode)
 
 
-@pytest.mark.parametrize("threads", [pytest.param(1, marks=pytest.mark.slow), 4])
+@pytest.mark.parametrize("threads", [1, 4])
+@pytest.mark.slow
 def test_no_order_deadlocks_or_pairs_wrongly(threads):
     code = "from tests.tensorflow.test_order import *; hvd.init(); check_all_orders(); print('done')"
     environment = jobs.clean_environment(TF_NUM_INTEROP_THREADS=str(threads), TF_NUM_INTRAOP_THREADS=str(threads))

@@ -76,6 +76,7 @@ def test_a_death_inside_a_transfer_is_named_and_leaves_nothing_behind(cluster):
     ]
 
 
+@pytest.mark.slow
 def test_giving_up_ends_every_stage_beside_a_frozen_host_and_leaves_nothing_behind(cluster):
     cluster.shape("200mbit")
     result = jobs.run(*PAIR, sys.executable, giving_up.__file__, launcher=launcher(cluster))
@@ -122,7 +123,8 @@ def test_a_cut_link_ends_the_wait_but_a_busy_rank_does_not(cluster):
     assert b"rank 1 (node2.test) could no longer be reached over the network while rank 0" in output
 
 
-@pytest.mark.parametrize("count", [1_000_000, pytest.param(1, marks=pytest.mark.slow)], ids=["in use", "idle"])
+@pytest.mark.parametrize("count", [1_000_000, 1], ids=["in use", "idle"])
+@pytest.mark.slow
 def test_a_cut_between_hosts_that_are_not_neighbours_has_each_end_name_the_other(cluster, count):
     code = f"""
         os.environ['HOROVOD_GLOO_TIMEOUT_SECONDS'] = '2'
@@ -203,6 +205,7 @@ def test_a_stall_names_the_rank_that_is_late_and_not_its_leader(cluster):
     assert all(" s for rank 4 (node3.test)." in line for line in warnings), warnings
 
 
+@pytest.mark.slow
 def test_a_leader_that_cannot_speak_is_named_by_hosts_that_are_not_its_neighbours(cluster):
     code = """
         import ctypes

@@ -14,10 +14,8 @@ def figures(folder):
     return [tuple(map(float, path.read_text().split())) for path in folder.glob("*.peak")]
 
 
-@pytest.mark.parametrize(
-    ("optimizer", "width"),
-    [("sgd", 1024), pytest.param("sgd", 2048, marks=SLOW), pytest.param("adam", 2048, marks=SLOW)],
-)
+@pytest.mark.parametrize(("optimizer", "width"), [("sgd", 1024), ("sgd", 2048), ("adam", 2048)])
+@SLOW
 def test_it_trains_under_a_limit_at_which_the_plain_script_fails(tmp_path, optimizer, width):
     plain, spread = tmp_path / "plain", tmp_path / "spread"
     plain.mkdir()

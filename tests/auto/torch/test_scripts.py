@@ -50,6 +50,7 @@ def test_a_fine_tune_of_distilgpt2_equals_its_own_result(tmp_path):
         assert "Split: GPT2Model (5 calls), Linear (5 calls)." in split.errors
 
 
+@pytest.mark.slow
 def test_a_script_on_several_hosts_equals_its_own_result(cluster, plain, tmp_path):
     launcher = [*cluster.prefix(), "env", "-C", tmp_path, *HALAY_RUN, "--auto", "-H", "node1.test:2,node2.test:1"]
     assert_equal_and_divided("cnn", plain, drive(tmp_path, ["cnn"], 3, launcher))
