@@ -11,6 +11,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 from halay._cli.cluster_arguments import parse
+from halay._cli.printing import print_result
 from halay._cluster import access, images, kit, operations
 from halay._cluster.errors import BadRequestError, ClusterError, NotFoundError
 from halay._cluster.frameworks import FRAMEWORKS
@@ -31,13 +32,7 @@ def main(arguments: list[str]) -> int:
     except ClusterError as error:
         notice(str(error))
         return 2 if isinstance(error, BadRequestError | NotFoundError) else 1
-    try:
-        sys.stdout.buffer.write(text.encode(sys.stdout.encoding, "backslashreplace"))
-        sys.stdout.flush()
-    except BrokenPipeError:  # As after `| head`. Python would try again when it exits.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + signal.SIGPIPE
-    return 0
+    return print_result(text)
 
 
 def _create(options: argparse.Namespace) -> str:

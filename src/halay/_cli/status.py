@@ -4,11 +4,10 @@ import argparse
 import json
 import os
 import shlex
-import signal
 import socket
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
+from halay._cli.printing import print_result
 from halay._diagnosis import desk
 from halay._diagnosis.account import Account, JobAccount, State
 from halay._diagnosis.sockets import list_desks, list_numbers
@@ -33,13 +32,7 @@ def main(arguments: list[str]) -> int:
         text = json.dumps({"jobs": [_as_json(job) for job in jobs]}, indent=2)
     else:
         text = "\n\n".join(map(_as_table, jobs)) or "No job of yours is running on this host."
-    try:
-        sys.stdout.buffer.write(f"{text}\n".encode(sys.stdout.encoding, "backslashreplace"))
-        sys.stdout.flush()
-    except BrokenPipeError:  # As after `| head`. Python would try again when it exits.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + signal.SIGPIPE
-    return 0
+    return print_result(f"{text}\n")
 
 
 def find_jobs() -> list[JobAccount]:

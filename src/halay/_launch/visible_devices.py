@@ -23,7 +23,7 @@ class HostDevices:
 
     def count_gpus(self) -> int:
         if self._listed is None or self._listed == "all":
-            return _count_attached_gpus()
+            return len(attached_gpus())
         first = self._listed.partition(",")[0].strip()
         return 0 if not first or _NO_DEVICE.fullmatch(first) else len(self._parse(self._listed))
 
@@ -75,11 +75,11 @@ class HostDevices:
         return f"{self.variable} is {self._listed!r} on {self._host}"
 
 
-def _count_attached_gpus() -> int:
-    """A container or a cgroup may hold some of the machine's GPUs back, so only those that open count."""
-    count = 0
+def attached_gpus() -> list[str]:
+    """Their device files, by number. A container or a cgroup may hold some back, so only those that open count."""
+    devices = []
     for path in glob.glob("/dev/nvidia[0-9]*"):
         with contextlib.suppress(OSError):
             os.close(os.open(path, os.O_RDWR))
-            count += 1
-    return count
+            devices.append(path)
+    return sorted(devices, key=lambda path: (len(path), path))

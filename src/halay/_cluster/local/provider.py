@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import glob
 import importlib.util
 import json
 import os
@@ -22,6 +21,7 @@ from halay._cluster.frameworks import ALL_NEEDS, FRAMEWORKS, explain_missing, su
 from halay._cluster.local import etc, sandbox
 from halay._cluster.local.layout import MOST_NODES, Allotment, Places
 from halay._cluster.model import Cluster, Image, Mount, Node, NodeState, Spec
+from halay._launch.visible_devices import attached_gpus
 
 # Below those that the kernel hands out by itself, and apart from PyTorch's 29500 and from those of plain `srun`.
 _PORTS = range(30000, 32768)
@@ -185,7 +185,7 @@ def _choose_gpus(spec: Spec, own: list[str], taken: Mapping[str, Allotment]) -> 
     needed = spec.nodes * spec.gpus
     if needed <= len(own):
         return own[:needed]
-    devices = sorted(filter(_opens, glob.glob("/dev/nvidia[0-9]*")), key=lambda path: (len(path), path))
+    devices = attached_gpus()
     holders = {device: name for name, each in taken.items() for device in each.gpus}
     chosen = own + [device for device in devices if device not in holders and device not in own]
     if len(chosen) < needed:
@@ -196,14 +196,6 @@ def _choose_gpus(spec: Spec, own: list[str], taken: Mapping[str, Allotment]) -> 
             f"{len(devices) or 'none'}{held}. Ask for fewer nodes or fewer GPUs.",
         )
     return chosen[:needed]
-
-
-def _opens(device: str) -> bool:
-    """A container or a cgroup may hold some back."""
-    with contextlib.suppress(OSError):
-        os.close(os.open(device, os.O_RDWR))
-        return True
-    return False
 
 
 def _tail(path: Path) -> str:
