@@ -23,7 +23,6 @@ def generate(spec: Spec) -> None:
     folder(spec).mkdir(mode=0o700, exist_ok=True)
     for name in (LOGIN_KEY, HOST_KEY):
         path = folder(spec) / name
-        path.unlink(missing_ok=True)
         command = ["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-C", f"halay-{spec.name}", "-f", str(path)]
         made = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
         if made.returncode:

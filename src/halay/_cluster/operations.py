@@ -135,10 +135,17 @@ def explained_os_errors() -> Iterator[None]:
         raise ClusterError(f"{what}. Clusters are kept in HALAY_HOME: make room there, or set it anew.") from error
 
 
+def _clear_if_abandoned(name: str) -> None:
+    """`show` clears away what a killed command has left. For any other cluster it would ask the provider in vain."""
+    with explained_os_errors():
+        if store.is_abandoned(store.read(name)):
+            show(name)
+
+
 def _checked_spec(request: Request) -> Spec:
     check_choices(request, PROVIDERS)
     with contextlib.suppress(NotFoundError):
-        show(request.name)  # It clears away what a killed command has left.
+        _clear_if_abandoned(request.name)
     store.check_name_is_free(request.name)
     spec = make_spec(request, images.find_image(request.image, request.provider, request.framework))
     return get_provider(spec.provider).check(spec, {})
@@ -163,7 +170,7 @@ def _waiting_notice(name: str, report: Report) -> Callable[[], object]:
 
 @contextlib.contextmanager
 def _changing(name: str, report: Report) -> Iterator[Status]:
-    show(name)
+    _clear_if_abandoned(name)
     with explained_os_errors(), store.operating_on(name, _waiting_notice(name, report)) as cluster:
         before = _look_at(cluster)
         if before.problem:
@@ -200,8 +207,8 @@ def _bring_about(cluster: Cluster, added: Collection[str], report: Report) -> No
     provider = get_provider(cluster.spec.provider)
     access.write_config(cluster)
     provider.apply(cluster)
-    began, told = time.monotonic(), ""
-    while awaited := [node for node in provider.nodes(cluster) if _is_awaited(node, cluster, added)]:
+    began, told, wanted = time.monotonic(), "", set(cluster.wanted_nodes)
+    while awaited := [node for node in provider.nodes(cluster) if _is_awaited(node, wanted, added)]:
         for node in awaited:
             if node.name in added and node.state in (NodeState.DEAD, NodeState.STOPPED):
                 raise ClusterError(f"{node.name} did not start. {node.note}".strip())
@@ -214,8 +221,8 @@ def _bring_about(cluster: Cluster, added: Collection[str], report: Report) -> No
         time.sleep(min(max(_POLL_SECONDS[0], waited / 10), _POLL_SECONDS[1]))
 
 
-def _is_awaited(node: Node, cluster: Cluster, added: Collection[str]) -> bool:
-    if node.name in cluster.wanted_nodes:
+def _is_awaited(node: Node, wanted: Collection[str], added: Collection[str]) -> bool:
+    if node.name in wanted:
         return node.name in added and node.state is not NodeState.RUNNING
     return node.state is not NodeState.STOPPED
 

@@ -60,7 +60,6 @@ class Life:
             self.deadline = time.monotonic() + (seconds if self.node.state is NodeState.RUNNING else 0)
             self._become(NodeState.STOPPING)
             self._signal(signal.SIGTERM)
-        self.deadline = min(self.deadline, time.monotonic() + seconds)
 
     def _launch(self, cluster: Cluster, name: str) -> None:
         command = sandbox.node_command(cluster, name)
