@@ -100,7 +100,6 @@ def test_bad_arguments():
     for options, error, text in [
         ({"op": hvd.Sum, "average": True}, ValueError, "only one"),
         ({"op": "sum"}, ValueError, "op must be"),
-        ({"op": hvd.Adasum}, NotImplementedError, "Adasum"),
         ({"name": b"x"}, TypeError, "name must be a string"),
         ({"name": 3}, TypeError, "name must be a string"),
         ({"prescale_factor": np.nan}, ValueError, "finite"),

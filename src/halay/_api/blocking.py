@@ -6,8 +6,11 @@ from typing import Any, Generic, cast
 from halay._api import calls
 from halay._api.adapter import Adapter, T
 from halay._api.signatures import for_reduction
-from halay._request import Memory
+from halay._request import Memory, ReduceOp
 from halay._runtime.process_sets import ProcessSet, engine_of
+
+# The native call cannot carry it out.
+_ADASUM = ReduceOp.Adasum
 
 
 class Blocking(Generic[T]):
@@ -30,7 +33,9 @@ class Blocking(Generic[T]):
         adapter, engine = self.adapter, engine_of(process_set)
         try:
             source = adapter.address(tensor, in_place)
-            is_plain = type(source) is int and (name is None or (type(name) is str and name.isascii()))
+            is_plain = (
+                type(source) is int and op != _ADASUM and (name is None or (type(name) is str and name.isascii()))
+            )
             if is_plain:
                 forms = ((tensor.dtype, tensor.shape),)
                 signature = for_reduction(adapter, False, op, float(prescale), float(postscale), forms)

@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 from halay._engine.delivery import Delivery
 from halay._engine.engine import Engine
 from halay._engine.operation import Operation
-from halay._request import Kind, Request
+from halay._request import Kind, ReduceOp, Request
 from halay._runtime.current import refuse_if_forked
 
 R = TypeVar("R")
@@ -28,9 +28,9 @@ class Call(Generic[R]):
         return Call(self.engine, self.request, lambda: transform(self.finish()), self.hold)
 
     def run(self) -> R:
-        request = self.request
-        if request.signature.kind is Kind.ALLREDUCE and not request.signature.devices:
-            self.engine.allreduce(request.signature, request.name, request.sources, request.targets, request.owner)
+        request, signature = self.request, self.request.signature
+        if signature.kind is Kind.ALLREDUCE and not signature.devices and signature.op is not ReduceOp.Adasum:
+            self.engine.allreduce(signature, request.name, request.sources, request.targets, request.owner)
         else:
             self.engine.run(request)
         return self.finish()

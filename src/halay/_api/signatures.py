@@ -34,9 +34,7 @@ def check_op(op: int) -> ReduceOp:
         if known > ReduceOp.Product:
             raise ValueError
     except ValueError:
-        raise ValueError(f"op must be hvd.Average, Sum, Min, Max or Product, not {op!r}.") from None
-    if known is ReduceOp.Adasum:
-        raise NotImplementedError("Adasum is not supported yet. Use op=hvd.Average.")
+        raise ValueError(f"op must be hvd.Average, Sum, Adasum, Min, Max or Product, not {op!r}.") from None
     return known
 
 
@@ -94,6 +92,8 @@ def for_reduction(
     kind = Kind.REDUCESCATTER if scatters else Kind.ALLREDUCE
     known_op = check_op(op)
     check_scales(prescale, postscale)
+    if scatters and known_op is ReduceOp.Adasum:
+        raise ValueError("Adasum combines whole tensors, so reducescatter cannot use it. Use allreduce.")
     specs = describe_tensors(adapter, forms)
     for spec in specs:
         _check_reducible(spec.dtype, known_op, is_scaled=(prescale, postscale) != (1, 1))
@@ -139,6 +139,10 @@ def check_has_rows(call: str, shape: tuple[int, ...]) -> None:
 def _check_reducible(dtype: str, op: ReduceOp, is_scaled: bool) -> None:
     if dtype not in REDUCIBLE_DTYPES:
         raise ValueError(f"Tensors of type {dtype} cannot be reduced. Convert them, to float32 for example.")
+    if op is ReduceOp.Adasum and "float" not in dtype:
+        raise ValueError(
+            f"Adasum needs real floating-point tensors, not {dtype}. Convert them, to float32 for example."
+        )
     if dtype == "bool" and (op is ReduceOp.Average or is_scaled):
         raise ValueError(
             "A bool tensor cannot be averaged or scaled. Use op=hvd.Max for 'any' or op=hvd.Min for 'all', "

@@ -15,6 +15,7 @@ from halay._request import (
     Addresses,
     Kind,
     Payloads,
+    ReduceOp,
     Request,
     Signature,
     divide_rows,
@@ -57,7 +58,9 @@ class Executor:
 
     def run(self, call: Agreed, *fused: Agreed) -> None:
         kind = call.signature.kind
-        if kind is Kind.ALLREDUCE:
+        if call.signature.op is ReduceOp.Adasum:
+            self._adasum(call)
+        elif kind is Kind.ALLREDUCE:
             for transport, layouts, sources, targets in self._divide(call, *fused):
                 transport.allreduce(layouts, sources, targets)
         elif kind is Kind.BROADCAST:
@@ -91,6 +94,13 @@ class Executor:
     def _carrier(self, call: Agreed, index: int, source: Address | None) -> "Transport | DeviceTransport":
         devices = call.signature.devices
         return self._devices.transport(devices[index], [source]) if devices and devices[index] else self._transport
+
+    def _adasum(self, call: Agreed) -> None:
+        from halay._transport.adasum.collective import Adasum  # It loads NumPy.
+
+        adasum = Adasum(self._transport, self._me, len(self._members), self._members.spans_hosts)
+        for carrier, layouts, sources, targets in self._divide(call):
+            adasum.allreduce(carrier, layouts, sources, targets)
 
     def _allgather(self, call: Agreed) -> None:
         sources, targets = call.addresses()

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator, Sequence
 
-from halay._request import LAYOUT, Kind, Payloads, Signature
+from halay._request import LAYOUT, Kind, Payloads, ReduceOp, Signature
 
 # A network's order of addition depends on what travels together, and which calls are ready together depends on timing.
 # A call of this size gains little from company, so it goes alone and gets the same bits in every run.
@@ -16,7 +16,8 @@ def fuse(signatures: Sequence[Signature], spans_hosts: bool = False) -> Iterator
     def route(index: int) -> object:
         signature = signatures[index]
         can_share = signature.kind in (Kind.ALLREDUCE, Kind.BROADCAST)
-        if signature.call:
+        # Adasum's rounding depends on what travels together, on one host too.
+        if signature.call or signature.op is ReduceOp.Adasum:
             return index
         if spans_hosts and signature.kind is Kind.ALLREDUCE:
             can_share = sum(layout[0] for layout in LAYOUT.iter_unpack(signature.layouts)) < _ALONE_BETWEEN_HOSTS

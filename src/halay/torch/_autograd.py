@@ -1,7 +1,8 @@
 """The gradients of the collectives.
 
 Their scale is Horovod's. Against the gradient of the sum of all ranks' losses, allgather and broadcast divide it by
-the number of ranks, reducescatter multiplies it by that, and the others give it exactly.
+the number of ranks, reducescatter multiplies it by that, and the others give it exactly. Adasum has no
+true gradient: as in Horovod, its backward pass is the Adasum of the ranks' gradients.
 """
 
 from collections.abc import Callable, Sequence
@@ -69,13 +70,13 @@ class Differentiable(Blocking[Tensor]):
         process_set: ProcessSet,
     ) -> list[Tensor]:
         def backward(_: list[int], grads: list[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
-            if op in _LINEAR:
+            if op not in _STACKED:
                 return self.allreduce(grads, None, op, prescale, postscale, process_set)
             totals = self.allreduce(grads, None, ReduceOp.Sum, 1.0, postscale, process_set)
             return self._through_nonlinear(op, prescale, inputs, totals, process_set)
 
         outputs = super().allreduce(tensors, name, op, prescale, postscale, process_set)
-        return _record(tensors, outputs, backward, op not in _LINEAR)
+        return _record(tensors, outputs, backward, op in _STACKED)
 
     def reducescatter(
         self,
@@ -132,14 +133,14 @@ class Differentiable(Blocking[Tensor]):
         def backward(_: list[int], grads: list[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
             # The sum of no elements is 0, through which a second derivative reaches the allreduce on every rank.
             grad = grads[0] if grads[0].shape == shape else grads[0].sum().expand(shape)
-            if op in _LINEAR:
+            if op not in _STACKED:
                 return self.allreduce([grad], None, op, 1.0, 1.0, process_set)
             totals = self.allreduce([grad], None, ReduceOp.Sum, 1.0, 1.0, process_set)
             return self._through_nonlinear(op, 1.0, inputs, totals, process_set)
 
         output = super().reduce(tensor, root_rank, op, name, process_set)
         shape = tensor.shape
-        return _record([tensor], [output], backward, op not in _LINEAR)[0]
+        return _record([tensor], [output], backward, op in _STACKED)[0]
 
     def in_host_memory(self, tensor: Tensor, writable: bool) -> tuple[Tensor, Memory]:
         tensor, address = super().in_host_memory(tensor, writable)

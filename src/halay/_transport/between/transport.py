@@ -112,6 +112,9 @@ class BetweenHosts:
     ) -> object:
         return self._call(self._moves.alltoall, source, sent, target, received, longest)
 
+    def members_by_host(self) -> Sequence[Sequence[int]]:
+        return self._host.members_by_host
+
     def late_members(self) -> list[int]:
         host = self._host
         if (own := host.late_members()) or host.phase is not Phase.RUNNING or not host.is_leader:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from halay._request import Layout, unpack_layouts
+from halay._transport.batches import batches
 from halay._transport.devices import packing
 from halay._transport.devices.encodings import ComplexProduct, Encoding, choose_encoding
 from halay._transport.devices.watch import WatchedGroup
@@ -37,7 +38,7 @@ class BackendCarrier:
             alike.setdefault(layout, []).append(((source, target, size), size))
         for layout, entries in alike.items():
             encoding = choose_encoding(layout, self._members)
-            for batch in packing.batches(entries, FUSED_BYTES):
+            for batch in batches(entries, FUSED_BYTES):
                 inputs, outputs, sizes = zip(*batch, strict=True)
                 lengths = [size // encoding.dtype.itemsize for size in sizes]
                 wire = self._reduce(encoding, self._encode(encoding, inputs, outputs, lengths))
@@ -45,7 +46,7 @@ class BackendCarrier:
 
     def broadcast(self, layouts: bytes, sources: Tensors, targets: Tensors, root: int) -> None:
         sizes = [size for size, _ in unpack_layouts(layouts)]
-        for batch in packing.batches(enumerate(sizes), FUSED_BYTES):
+        for batch in batches(enumerate(sizes), FUSED_BYTES):
             inputs = [sources[index] if self._me == root else None for index in batch]
             outputs, lengths = [targets[index] for index in batch], [sizes[index] for index in batch]
             if inputs[0] is not None and outputs[0] is None and len(batch) == 1:
@@ -125,28 +126,28 @@ class StagingCarrier:
         self._host = host
 
     def allreduce(self, layouts: bytes, sources: Tensors, targets: Tensors) -> None:
-        _stage(sources, targets, lambda inputs, outputs: self._host.allreduce(layouts, inputs, outputs))
+        stage(sources, targets, lambda inputs, outputs: self._host.allreduce(layouts, inputs, outputs))
 
     def broadcast(self, layouts: bytes, sources: Tensors, targets: Tensors, root: int) -> None:
-        _stage(sources, targets, lambda inputs, outputs: self._host.broadcast(layouts, inputs, outputs, root))
+        stage(sources, targets, lambda inputs, outputs: self._host.broadcast(layouts, inputs, outputs, root))
 
     def reducescatter(self, layout: bytes, source: Tensors, target: Tensors, shares: Sequence[int]) -> None:
-        _stage(source, target, lambda inputs, outputs: self._host.reducescatter(layout, inputs, outputs, shares))
+        stage(source, target, lambda inputs, outputs: self._host.reducescatter(layout, inputs, outputs, shares))
 
     def allgather(self, source: Tensor, target: Tensor, shares: Sequence[int]) -> None:
-        _stage([source], [target], lambda inputs, outputs: self._host.allgather(inputs[0], outputs[0], shares))
+        stage([source], [target], lambda inputs, outputs: self._host.allgather(inputs[0], outputs[0], shares))
 
     def alltoall(
         self, source: Tensor, sent: Sequence[int], target: Tensor, received: Sequence[int], longest: int
     ) -> None:
-        _stage(
+        stage(
             [source],
             [target],
             lambda inputs, outputs: self._host.alltoall(inputs[0], sent, outputs[0], received, longest),
         )
 
 
-def _stage(sources: Tensors, targets: Tensors, move: Callable[[list[int | None], list[int | None]], object]) -> None:
+def stage(sources: Tensors, targets: Tensors, move: Callable[[list[int | None], list[int | None]], object]) -> None:
     inputs = [None if source is None else _room_for(source).copy_(source) for source in sources]
     outputs = [
         None if target is None else copy if target is source else _room_for(target)

@@ -1,31 +1,12 @@
 """Joins tensors into one vector and parts them again, with few kernels and whatever their dtypes and strides."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import TypeVar
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-_Item = TypeVar("_Item")
-
 # Every dtype travels as integers, which any back end takes, and which autocast leaves alone.
 SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-
-def batches(items: Iterable[tuple[_Item, int]], limit: int) -> Iterator[list[_Item]]:
-    """Runs of items whose sizes add up to at most `limit`. A larger item goes alone, and an empty one not at all."""
-    batch: list[_Item] = []
-    total = 0
-    for item, size in items:
-        if not size:
-            continue
-        if batch and total + size > limit:
-            yield batch
-            batch, total = [], 0
-        batch.append(item)
-        total += size
-    if batch:
-        yield batch
 
 
 def flatten(tensor: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:

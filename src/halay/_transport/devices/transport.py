@@ -9,7 +9,7 @@ import torch
 from halay._errors import HorovodInternalError
 from halay._request import Address, Addresses, OnDevice
 from halay._transport.devices import backends
-from halay._transport.devices.carriers import BackendCarrier, StagingCarrier
+from halay._transport.devices.carriers import BackendCarrier, StagingCarrier, stage
 from halay._transport.devices.streams import Launcher
 from halay._transport.devices.watch import WatchedGroup
 from halay._transport.installed import say_staged
@@ -78,6 +78,13 @@ class DeviceTransport:
     ) -> None:
         with self._launcher.launching([source], [target]):
             self._carrier.alltoall(_tensor(source), sent, _tensor(target), received, longest)
+
+    def in_host_memory(
+        self, sources: Addresses, targets: Addresses, work: Callable[[Addresses, Addresses], object]
+    ) -> None:
+        """For what no back end can do. `work` gets the addresses of copies."""
+        with self._launcher.launching(sources, targets):
+            stage(_tensors(sources), _tensors(targets), work)
 
     def wait_until_ended(self) -> None:
         if self._group is not None:
