@@ -8,6 +8,8 @@ import time
 import psutil
 import pytest
 
+from halay._bench.collectives import EXCHANGES
+from halay._bench.sizes import parse_size
 from tests.bench.fake_mpi import HYDRA, install_fake_mpi
 from tests.requirements import unavailable
 
@@ -51,19 +53,23 @@ def names(rows):
 
 @pytest.mark.slow
 def test_measures_allreduce_and_training_beside_gloo(tmp_path):
-    finished, results = bench(tmp_path, "--parts=allreduce,training --peers=gloo --sizes=4,1MiB --models=conv,deep")
+    finished, results = bench(
+        tmp_path, "--parts=allreduce,training --peers=gloo --sizes=4,1MiB --models=deep,transformer"
+    )
     assert finished.returncode == 0, finished.stdout
     assert [(row["size"], row["contestant"], len(row["seconds"]["repeats"])) for row in results["allreduce"]] == [
         (size, name, 2) for size in (4, 1 << 20) for name in ("halay.torch", "halay.numpy", "Gloo", "copy")
     ]
     assert {row["compared_with"] for row in results["allreduce_ratios"]} == {"halay.torch"}
     assert [(row["model"], row["contestant"]) for row in results["training"]] == [
-        (model, name) for model in ("conv", "deep") for name in ("halay.torch", "Gloo", "control")
+        (model, name)
+        for model in ("deep", "transformer")
+        for name in ("halay.torch", "halay.torch sharded", "Gloo", "control")
     ]
     gloo_lines = [line for line in finished.stdout.splitlines() if line.startswith("| Gloo")]
     assert len(gloo_lines) == 3
-    assert f"{results['training'][1]['efficiency']['median']:.2f}" in gloo_lines[2]
-    assert "[4/4] training the deep model" in finished.stderr
+    assert f"{results['training'][2]['efficiency']['median']:.2f}" in gloo_lines[2]
+    assert "%, " in finished.stderr and "] training the deep model" in finished.stderr
 
 
 @pytest.mark.slow
@@ -96,13 +102,49 @@ def test_measures_beside_the_mirrored_strategy(tmp_path, isolated, has_tf_keras)
     [(2, "mpich,openmpi", {"MPICH", "Open MPI"}), (4, "openmpi", {"Open MPI"})],
 )
 def test_measures_beside_mpi(tmp_path, isolated, ranks, peers, families):
-    arguments = f"-np {ranks} --parts=allreduce --peers={peers} --sizes=4,64KiB"
+    arguments = f"-np {ranks} --parts=allreduce,collectives --peers={peers} --sizes=4,64KiB"
     finished, results = bench(tmp_path, arguments, isolated, at_start_up(tmp_path, NO_FRAMEWORK))
     for absence in results["absent"]:
         if absence["key"] in peers.split(","):
             unavailable(absence["reason"])
     assert finished.returncode == 0, finished.stdout
     assert {name.rpartition(" ")[0] for name in names(results["allreduce"])} >= families
+    for family in families:
+        rows = [row for row in results["collective_ratios"] if row["contestant"].startswith(family)]
+        calls = {(row["collective"], "new output" in row["contestant"]) for row in rows if row["size"] == 64 << 10}
+        assert calls == {(name, is_new) for name in EXCHANGES for is_new in (True, False)} - {("broadcast", True)}
+    for each in results["contestants"]:
+        assert ("MALLOC_MMAP_MAX_" in each["environment"]) == (each["backend"] == "mpi")
+    lost = {(row["contestant"], row["size"]) for row in results["allreduce_ratios"] if row["ratio"]["median"] < 0.9}
+    listed = {(row["peer"], parse_size(row["case"])) for row in results["losses"] if row["what"] == "allreduce"}
+    assert {(name, size) for name, size in lost if name != "copy"} <= listed
+
+
+@pytest.mark.slow
+def test_measures_the_other_collectives_and_dtypes_beside_gloo(tmp_path):
+    finished, results = bench(tmp_path, "-np 3 --parts=collectives,dtypes --peers=gloo --sizes=4,100KiB")
+    assert finished.returncode == 0, finished.stdout
+    assert [(row["collective"], row["contestant"]) for row in results["collective_ratios"] if row["size"] == 4] == [
+        (call, name) for call in EXCHANGES for name in ("halay.numpy", "Gloo")
+    ]
+    single, half, brain = results["dtypes"][:3]
+    assert (half["dtype"], brain["dtype"]) == ("float16", "bfloat16")
+    assert brain["of_float32"]["repeats"][0] == brain["seconds"]["repeats"][0] / single["seconds"]["repeats"][0]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif("REAL_HOROVOD" not in os.environ, reason="REAL_HOROVOD names no Python with real Horovod")
+def test_measures_beside_real_horovod(tmp_path, isolated):
+    arguments = f"--peers=none --horovod={os.environ['REAL_HOROVOD']} --sizes=4,1MiB --models=transformer"
+    finished, results = bench(tmp_path, arguments, isolated)
+    assert "Horovod" in names(results["allreduce"]) & names(results["training"]), finished.stdout
+
+
+def test_halay_is_not_taken_for_horovod(tmp_path):
+    environment = at_start_up(tmp_path, NO_FRAMEWORK)
+    finished, _ = bench(tmp_path, f"--peers=none --horovod={sys.executable} --sizes=4", environment=environment)
+    assert finished.returncode == 1
+    assert f"Not measured: horovod: {sys.executable} lacks Horovod or PyTorch. Run: " in finished.stdout
 
 
 def test_names_a_peer_that_fails_and_goes_on(tmp_path, isolated):
@@ -117,11 +159,12 @@ def test_names_a_peer_that_fails_and_goes_on(tmp_path, isolated):
 
 def test_names_the_peers_that_it_lacks(tmp_path):
     environment = at_start_up(tmp_path, without("torch", "tensorflow", "mpi4py"))
-    finished, results = bench(tmp_path, "--sizes=4", environment=environment)
+    finished, results = bench(tmp_path, "--parts=allreduce,tape --sizes=4", environment=environment)
     assert finished.returncode == 0
     assert "Not measured: gloo: PyTorch is not installed" in finished.stdout
     assert "Not measured: halay.tensorflow: TensorFlow is not installed" in finished.stdout
     assert "Not measured: openmpi: mpi4py is not installed" in finished.stdout
+    assert "Not measured: horovod: it needs an environment of its own. Run: micromamba" in finished.stdout
     assert names(results["allreduce"]) == {"halay.numpy", "copy"}
     assert bench(tmp_path, "--sizes=4 --peers=gloo", environment=environment)[0].returncode == 1
 

@@ -7,8 +7,11 @@ import pytest
 from halay._bench import mpi
 from halay._bench.allreduce import AllreduceResult, compare_with_first
 from halay._bench.contest import rotated
+from halay._bench.contestants import Role
 from halay._bench.figures import Figure, calls_per_batch, samples_per_turn, slowest_rank_median
+from halay._bench.losses import Loss, find_losses
 from halay._bench.sizes import format_size, parse_size
+from halay._bench.tables import with_range, with_spread
 from halay._cli.bench import main
 from tests.bench.fake_mpi import HYDRA, install_fake_mpi
 
@@ -18,6 +21,18 @@ def test_ratios_are_taken_within_each_repeat():
     theirs = AllreduceResult("theirs", 4, Figure.of([2, 20, 3]))
     (row,) = compare_with_first([ours, theirs])
     assert (row.contestant, row.compared_with, row.ratio) == ("theirs", "ours", Figure(2, (2, 2, 0.75)))
+
+
+def test_a_loss_is_to_a_peer_at_the_same_size():
+    roles = {"ours": Role.HALAY, "ours too": Role.HALAY, "peer": Role.PEER, "copy": Role.REFERENCE}
+    times = {"4 B": {"ours": 4, "ours too": 1, "peer": 2, "copy": 1}, "8 B": {"ours": 5, "peer": 6, "copy": 1}}
+    costs = [("sum", size, name, Figure.of([time])) for size, row in times.items() for name, time in row.items()]
+    assert list(find_losses(costs, roles)) == [Loss("sum", "4 B", "ours", "peer", Figure.of([2]))]
+
+
+def test_figures_show_their_spread():
+    figure = Figure.of([2, 1.8, 2.6])
+    assert (with_range(figure), with_spread(figure, 1e3)) == ("2.00 (1.80-2.60)", "2,000 ±20%")
 
 
 def test_each_sample_counts_its_slowest_rank():
@@ -46,7 +61,8 @@ def test_sizes(text, shown):
         ("--sizes=6", "multiple of 4"),
         ("--sizes=big", "is not a size"),
         ("--sizes=999999GiB", "more memory"),
-        ("--peers=nccl", "not one of gloo, mpich, openmpi, mirrored, "),
+        ("--peers=nccl", "not one of gloo, mpich, openmpi, horovod, "),
+        ("--horovod=/no/such/python", "is not a program"),
         ("--repeats=0", "1 or more"),
         ("--num-proc=1", "2 or more"),
         ("--turn-seconds=nan", "above 0"),

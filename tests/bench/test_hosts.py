@@ -65,7 +65,7 @@ def test_measures_between_two_hosts(can_make_hosts, tmp_path):
     assert f"{shares['halay.torch']['of_limit']['median']:.1%}" in finished.stdout
     (step,) = hosts["step_ratios"]
     assert (step["contestant"], step["compared_with"], step["model"]) == ("Gloo", "halay.torch", "deep")
-    assert f"{step['ratio']['median']:.2f} (" in finished.stdout.splitlines()[-1]
+    assert f"{step['ratio']['median']:.2f} (" in finished.stdout
 
 
 def test_says_why_it_cannot_make_hosts(can_make_hosts, tmp_path):

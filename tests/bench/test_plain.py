@@ -21,4 +21,4 @@ def test_measures_a_plain_script_three_ways(tmp_path):
     one, threads, auto = results["auto"]
     assert (threads["contestant"], auto["contestant"]) == ("plain, 2 threads", "--auto, 2 ranks")
     assert auto["training_speedup"]["median"] == one["training_seconds"]["median"] / auto["training_seconds"]["median"]
-    assert f"{auto['command_speedup']['median']:.2f} (" in finished.stdout.splitlines()[-1]
+    assert f"{auto['command_speedup']['median']:.2f} (" in finished.stdout

@@ -4,6 +4,7 @@ import pytest
 
 from halay._bench.job import JobFailure
 from halay._bench.recovery import Step, time_recovery
+from halay._bench.tables import number
 from tests.bench.test_command import bench
 from tests.bench.test_hosts import can_make_hosts  # noqa: F401
 
@@ -37,4 +38,4 @@ def test_measures_recovery_beside_torchrun(tmp_path):
         (name, *shape) for shape in ((1, 3), (2, 4)) for name in ("halay", "torchrun")
     ]
     assert rows[3]["ratio"]["median"] == rows[3]["seconds"]["median"] / rows[2]["seconds"]["median"]
-    assert f"{rows[3]['ratio']['median']:.2f} (" in finished.stdout.splitlines()[-1]
+    assert f"{number(rows[3]['ratio']['median'])} (" in finished.stdout

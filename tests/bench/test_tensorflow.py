@@ -8,8 +8,8 @@ import keras
 import pytest
 
 from halay._bench.rank import WrongResult, keras_models
-from halay._bench.rank.backends import TensorFlowBackend
 from halay._bench.rank.lockstep import Lockstep
+from halay._bench.rank.tensorflow_backends import TensorFlowBackend
 
 
 @pytest.mark.parametrize("part", ["tape", "fit"])
@@ -34,7 +34,7 @@ def test_a_thread_that_polls_is_background_and_the_compute_thread_is_not(tmp_pat
     # In a process of its own, since TensorFlow's pools are sized once. Only CPU clocks are compared.
     script = """
         import pathlib, threading, time
-        from halay._bench.rank.backends import TensorFlowBackend
+        from halay._bench.rank.tensorflow_backends import TensorFlowBackend
         from halay._bench.rank.lockstep import Lockstep
 
         folder = pathlib.Path()

@@ -66,7 +66,7 @@ def test_measures_both_back_ends(tmp_path):
         *(("ddp", name) for name in ("halay", "Gloo", "control")),
         *(("fsdp2", name) for name in ("halay", "Gloo")),
     ]
-    assert f"{part['fsdp2_step_ratios'][0]['ratio']['median']:.2f} (" in finished.stdout.splitlines()[-1]
+    assert f"{part['fsdp2_step_ratios'][0]['ratio']['median']:.2f} (" in finished.stdout
 
 
 @pytest.mark.slow

@@ -1,12 +1,14 @@
-"""The time of each of torch.distributed's calls, on every back end."""
+"""The time of the collectives other than allreduce, and of each of torch.distributed's calls."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from halay._bench.contest import Contest, rotated
-from halay._bench.figures import Figure, calls_per_batch, ratio, samples_per_turn, slowest_rank_median
-from halay._bench.job import Job
+from halay._bench.contest import Contest
+from halay._bench.contestants import NEW_OUTPUT
+from halay._bench.figures import Figure, ratio
+from halay._bench.turns import Lane, time_in_turns
 
+EXCHANGES = ("broadcast", "allgather", "reducescatter", "alltoall")
 _WITH_DATA = (
     "all_reduce",
     "broadcast",
@@ -22,7 +24,7 @@ _WITH_DATA = (
     "ping_pong",
 )
 # Whole turns for so many calls would take a quarter of an hour.
-_SHARE_OF_A_TURN = 0.25
+SHARE_OF_A_TURN = 0.25
 
 
 @dataclass(frozen=True)
@@ -58,29 +60,32 @@ def compare_collectives(results: Sequence[CollectiveResult], base: str) -> list[
 def measure_collective(
     contest: Contest, collective: str, size: int, repeats: int, turn_seconds: float, on_repeat: Callable[[int], None]
 ) -> list[CollectiveResult]:
-    def prepare(name: str, job: Job) -> float:
-        job.ask("prepare_collective", name=collective, size=size)
-        return _time(job, calls=1, batches=3)
-
-    def turn(name: str, job: Job) -> float:
-        calls = calls_per_batch(latest[name])
-        return _time(job, calls, samples_per_turn(calls * latest[name], turn_seconds * _SHARE_OF_A_TURN))
-
-    names = contest.entered_in("collectives")
-    latest = contest.take_turns(names, prepare)
-    # The first estimate of a quick call comes from cold code, and may be far too high.
-    latest |= contest.take_turns([name for name in latest if calls_per_batch(latest[name]) > 1], turn)
-    history = []
-    for repeat in range(repeats):
-        on_repeat(repeat)
-        latest = contest.take_turns(rotated(names, repeat), turn)
-        history.append(latest)
-    return [
-        CollectiveResult(name, collective, size, Figure.of([times[name] for times in history]))
-        for name in names
-        if name in latest
-    ]
+    """One of torch.distributed's."""
+    names = contest.entered_in("torch-distributed")
+    return _measure(contest, names, "prepare_collective", collective, size, repeats, turn_seconds, on_repeat)
 
 
-def _time(job: Job, calls: int, batches: int) -> float:
-    return slowest_rank_median(job.ask("time_collective", calls=calls, batches=batches))
+def measure_exchange(
+    contest: Contest, collective: str, size: int, repeats: int, turn_seconds: float, on_repeat: Callable[[int], None]
+) -> list[CollectiveResult]:
+    """One of `EXCHANGES`, through each library's own call."""
+    # A broadcast works in place, so there the two kinds of MPI would be one.
+    names = [name for name in contest.entered_in("collectives") if collective != "broadcast" or NEW_OUTPUT not in name]
+    return _measure(contest, names, "prepare_exchange", collective, size, repeats, turn_seconds, on_repeat)
+
+
+def _measure(
+    contest: Contest,
+    names: Sequence[str],
+    preparation: str,
+    collective: str,
+    size: int,
+    repeats: int,
+    turn_seconds: float,
+    on_repeat: Callable[[int], None],
+) -> list[CollectiveResult]:
+    contest.take_turns(names, lambda _, job: job.ask(preparation, name=collective, size=size))
+    lanes = {name: Lane(name, "time_prepared") for name in names}
+    times = time_in_turns(contest, lanes, repeats, turn_seconds * SHARE_OF_A_TURN, on_repeat)
+    contest.take_turns(names, lambda _, job: job.ask("drop_prepared"))
+    return [CollectiveResult(name, collective, size, seconds) for name, seconds in times.items()]

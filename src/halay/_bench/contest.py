@@ -48,7 +48,7 @@ def open_contest(contestants: Sequence[Contestant], ranks: int, timeout: float) 
         contest.take_turns(list(jobs), lambda _, job: job.finish())
 
 
-def rotated(names: Sequence[str], repeat: int) -> list[str]:
+def rotated(names: Sequence[T], repeat: int) -> list[T]:
     """The order of turns in one repeat. It changes, so that nobody always goes first."""
     first = repeat % len(names) if names else 0
     return [*names[first:], *names[:first]]

@@ -8,19 +8,20 @@ import socket
 import struct
 import sys
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from halay._bench import mpi, spread
+from halay._bench.horovod import HOW_TO_GET, NoHorovod, find_horovod
 from halay._bench.hosts import INTERFACE, NoHosts, Prefix
 from halay._config import usable_cores
 from halay._version import VERSION
 
 TRAINING_PARTS = ("training", "tape", "fit")  # PyTorch, then TensorFlow's two styles
-ONE_HOST_PARTS = ("allreduce", *TRAINING_PARTS)
-PARTS = (*ONE_HOST_PARTS, "torch-distributed", "hosts", "recovery", "auto")
+PARTS = ("allreduce", "collectives", "dtypes", *TRAINING_PARTS, "torch-distributed", "hosts", "recovery", "auto")
+NEW_OUTPUT = "new output"
 TCP = "TCP"
-HALAY_BACK_END = "halay"
-PEERS = ("gloo", *mpi.FAMILIES, "mirrored", "torchrun")
+PEERS = ("gloo", *mpi.FAMILIES, "horovod", "mirrored", "torchrun")
+_SHARDED = "halay.torch sharded"
 _INSTALL_EXTRA = 'In Halay\'s source folder, run: pip install ".[bench]"'
 _GLOO_ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
 _TENSORFLOW_ENVIRONMENT = {
@@ -50,6 +51,7 @@ class Contestant:
     launcher: tuple[str, ...]
     environment: Mapping[str, str] = field(default_factory=dict)
     library_aliases: Mapping[str, str] = field(default_factory=dict)  # file name to path, for the loader
+    python: str | None = None  # that of another environment
 
 
 @dataclass(frozen=True)
@@ -58,29 +60,37 @@ class Absence:
     reason: str
 
 
-def line_up(ranks: int, parts: Collection[str], peers: Collection[str]) -> tuple[list[Contestant], list[Absence]]:
+def line_up(
+    ranks: int, parts: Collection[str], peers: Collection[str], horovod: str | None = None
+) -> tuple[list[Contestant], list[Absence]]:
     """The contestants that this machine can run, Halay's first, and those that it can't."""
     launcher = _halay_run(ranks)
-    allreduce, training, tape, fit = (tuple({part} & set(parts)) for part in ONE_HOST_PARTS)
     present: list[Contestant] = []
     absent: list[Absence] = []
 
-    torch = _installed_version("torch")
-    if torch:
-        present.append(Contestant("halay.torch", Role.HALAY, "halay.torch", allreduce + training, VERSION, launcher))
-    elif allreduce or training:
-        lacking = ["halay.torch", *({"gloo"} & set(peers))]
+    def chosen(*wanted: str) -> tuple[str, ...]:
+        return tuple(part for part in wanted if part in parts)
+
+    allreduce, calls, training = chosen("allreduce"), chosen("allreduce", "collectives"), chosen("training")
+    in_torch = calls + chosen("dtypes") + training
+    if torch := _installed_version("torch"):
+        present.append(Contestant("halay.torch", Role.HALAY, "halay.torch", in_torch, VERSION, launcher))
+        present.append(Contestant(_SHARDED, Role.HALAY, _SHARDED, training, VERSION, launcher))
+    elif in_torch:
+        lacking = ["halay.torch", *({"gloo"} & set(peers)), *chosen("dtypes")]
         absent += [Absence(key, f"PyTorch is not installed. {_INSTALL_EXTRA}") for key in lacking]
-    present.append(Contestant("halay.numpy", Role.HALAY, "halay.numpy", allreduce, VERSION, launcher))
+    present.append(Contestant("halay.numpy", Role.HALAY, "halay.numpy", calls, VERSION, launcher))
     if torch and "gloo" in peers:
-        present.append(Contestant("Gloo", Role.PEER, "gloo", allreduce + training, torch, launcher, _GLOO_ON_LOOPBACK))
-    if allreduce:
-        _add_mpis([family for family in mpi.FAMILIES if family in peers], ranks, present, absent)
+        present.append(Contestant("Gloo", Role.PEER, "gloo", in_torch, torch, launcher, _GLOO_ON_LOOPBACK))
+    if calls:
+        _add_mpis([family for family in mpi.FAMILIES if family in peers], calls, ranks, present, absent)
+    if "horovod" in peers and (allreduce or training):
+        _add_horovod(horovod, allreduce + training, ranks, present, absent)
     present.append(Contestant("copy", Role.REFERENCE, "copy", allreduce, "", launcher))
     if torch:
         present.append(Contestant("control", Role.REFERENCE, "control", training, "", launcher))
-    if tape or fit:
-        _add_tensorflow(tape + fit, "mirrored" in peers, launcher, present, absent)
+    if in_tensorflow := chosen("tape", "fit"):
+        _add_tensorflow(in_tensorflow, "mirrored" in peers, launcher, present, absent)
     return [contestant for contestant in present if contestant.parts], absent
 
 
@@ -88,8 +98,8 @@ def line_up_back_ends(ranks: int, peers: Collection[str]) -> tuple[list[Contesta
     """Those of torch.distributed, Halay's first."""
     if not (torch := _installed_version("torch")):
         return [], [Absence("torch-distributed", f"PyTorch is not installed. {_INSTALL_EXTRA}")]
-    launcher, parts = _halay_run(ranks), ("collectives", "ddp", "fsdp2")
-    present = [Contestant(HALAY_BACK_END, Role.HALAY, "halay", parts, VERSION, launcher)]
+    launcher, parts = _halay_run(ranks), ("torch-distributed", "ddp", "fsdp2")
+    present = [Contestant("halay", Role.HALAY, "halay", parts, VERSION, launcher)]
     if "gloo" in peers:
         present.append(Contestant("Gloo", Role.PEER, "gloo", parts, torch, launcher, _GLOO_ON_LOOPBACK))
     return [*present, Contestant("control", Role.REFERENCE, "control", ("ddp",), "", launcher)], []
@@ -149,7 +159,9 @@ def _has_only_loopback() -> bool:
     return all(each & _IFF_LOOPBACK for each in flags if each & _IFF_UP)
 
 
-def _add_mpis(families: list[str], ranks: int, present: list[Contestant], absent: list[Absence]) -> None:
+def _add_mpis(
+    families: list[str], parts: tuple[str, ...], ranks: int, present: list[Contestant], absent: list[Absence]
+) -> None:
     if not _installed_version("mpi4py"):
         absent += [Absence(family, f"mpi4py is not installed. {_INSTALL_EXTRA}") for family in families]
         return
@@ -164,21 +176,32 @@ def _add_mpis(families: list[str], ranks: int, present: list[Contestant], absent
         for each in found:
             if each in usable:
                 launcher, environment = mpi.settings(each, ranks, crowded)
-                present.append(
-                    Contestant(
-                        each.name,
-                        Role.PEER,
-                        "mpi",
-                        ("allreduce",),
-                        each.version,
-                        launcher,
-                        environment,
-                        each.aliases,
-                    )
+                tuned = Contestant(
+                    each.name, Role.PEER, "mpi", parts, each.version, launcher, environment, each.aliases
                 )
+                present += [tuned, *_with_new_output(tuned)]
             else:
                 reason = f"version {each.version} never yields, so its ranks can't share cores."
                 absent.append(Absence(each.name if usable else family, f"{reason} Run: pip install {family}"))
+
+
+def _with_new_output(kept: Contestant) -> list[Contestant]:
+    """The same MPI for a user who wants what Halay's calls give: a new array, from a malloc that nobody has tuned."""
+    if "collectives" not in kept.parts:
+        return []
+    name, environment = f"{kept.name} ({NEW_OUTPUT})", mpi.with_usual_malloc(kept.environment)
+    return [replace(kept, name=name, backend="mpi, new output", parts=("collectives",), environment=environment)]
+
+
+def _add_horovod(
+    python: str | None, parts: tuple[str, ...], ranks: int, present: list[Contestant], absent: list[Absence]
+) -> None:
+    try:
+        version, launcher, environment = find_horovod(python, ranks, ranks > usable_cores())
+    except NoHorovod as reason:
+        absent.append(Absence("horovod", f"{reason} {HOW_TO_GET}"))
+    else:
+        present.append(Contestant("Horovod", Role.PEER, "horovod", parts, version, launcher, environment, {}, python))
 
 
 def _installed_version(package: str) -> str | None:

@@ -39,6 +39,14 @@ def end_launcher(launcher: "subprocess.Popen[bytes]") -> None:
         launcher.wait()
 
 
+def _lend_rank_package(folder: Path) -> None:
+    """Lets another Python, run in `folder`, import what the ranks need and nothing else of Halay."""
+    for package in (folder / "halay", folder / "halay/_bench"):
+        package.mkdir()
+        (package / "__init__.py").touch()
+    (folder / "halay/_bench/rank").symlink_to(Path(__file__).absolute().with_name("rank"))
+
+
 class Job:
     """Every rank holds a connection to this process, and exits when that closes, however it closes."""
 
@@ -57,7 +65,11 @@ class Job:
         with socket_in(Path(folder)) as address:
             self._listener.bind(address)
         self._listener.listen(self._ranks)
-        command = [sys.executable, "-P", "-m", "halay._bench.rank", self._contestant.backend, folder]
+        python, working_folder = [sys.executable, "-P"], None
+        if self._contestant.python:
+            python, working_folder = [self._contestant.python, "-E", "-B"], folder
+            _lend_rank_package(Path(folder))
+        command = [*python, "-m", "halay._bench.rank", self._contestant.backend, folder]
         environment = {**os.environ, **ONE_THREAD, **self._contestant.environment, "TMPDIR": folder}
         if aliases := self._contestant.library_aliases:
             for name, library in aliases.items():
@@ -68,6 +80,7 @@ class Job:
                 self._launcher = subprocess.Popen(
                     [*self._contestant.launcher, *command],
                     env=environment,
+                    cwd=working_folder,
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,

@@ -5,7 +5,7 @@ import re
 import subprocess
 import sys
 import sysconfig
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -107,6 +107,10 @@ def settings(installation: Installation, ranks: int, crowded: bool) -> tuple[tup
         if installation.version.startswith(("3.", "4.")):
             environment["OMPI_MCA_plm"] = "isolated"  # or it refuses to start where ssh isn't installed
     return tuple(command), environment
+
+
+def with_usual_malloc(environment: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in environment.items() if not name.startswith("MALLOC_")}
 
 
 def _ask_version(launcher: Path) -> str:

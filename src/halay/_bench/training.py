@@ -7,7 +7,8 @@ from halay._bench.contest import Contest, rotated
 from halay._bench.figures import Figure, ratio, samples_per_turn
 from halay._bench.job import Job
 
-MODELS = ("conv", "wide", "deep")
+KERAS_MODELS = ("conv", "wide", "deep")
+MODELS = (*KERAS_MODELS, "transformer")
 STYLES = {"training": "in PyTorch", "tape": "in a TensorFlow tape loop", "fit": "with Keras fit"}
 WRAPPERS = {"ddp": "with DDP", "fsdp2": "with FSDP2"}  # the styles of the part `torch-distributed`
 

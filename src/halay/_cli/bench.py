@@ -4,14 +4,16 @@ import argparse
 import contextlib
 import math
 import os
+import shutil
 import signal
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import FrameType
 
 from halay._bench.contestants import PARTS, PEERS
+from halay._bench.plan import Plan, memory_needed
 from halay._bench.report import as_json, as_text
-from halay._bench.run import Plan, memory_installed, memory_needed, run
+from halay._bench.run import run
 from halay._bench.sizes import parse_size
 from halay._bench.training import MODELS
 from halay._errors import notice
@@ -22,10 +24,11 @@ _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 def main(arguments: list[str]) -> int:
     parser = _parser()
     options = parser.parse_args(arguments)
+    named_peers = [*(options.peers or ()), *["horovod"] * bool(options.horovod)]
     plan = Plan(
         ranks=options.ranks,
-        parts=options.parts or list(PARTS),
-        peers=list(PEERS) if options.peers is None else [peer for peer in options.peers if peer != "none"],
+        parts=list(PARTS) if "all" in options.parts else options.parts,
+        peers=list(PEERS) if options.peers is None else [peer for peer in PEERS if peer in named_peers],
         sizes=options.sizes,
         models=options.models,
         repeats=options.repeats,
@@ -33,8 +36,9 @@ def main(arguments: list[str]) -> int:
         timeout=options.timeout,
         link_sizes=options.link_sizes,
         link_megabits=options.link_mbit,
+        horovod=options.horovod,
     )
-    if memory_needed(plan) > memory_installed():
+    if memory_needed(plan) > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
         parser.error(
             f"the largest collective needs {memory_needed(plan) >> 20:,} MiB, which is more memory than there is. "
             "Choose smaller --sizes or --link-sizes"
@@ -48,9 +52,8 @@ def main(arguments: list[str]) -> int:
         except OSError as error:
             notice(f"can't write {options.json}: {error.strerror}. Give --json another path.")
             return 1
-    named_but_absent = {absence.key for absence in results.absent} & {*(options.peers or ()), *(options.parts or ())}
-    has_figures = any((results.contestants, results.torch_distributed, results.hosts, results.recovery, results.auto))
-    return int(bool(results.all_failures() or named_but_absent or not has_figures))
+    named_but_absent = {absence.key for absence in results.absent} & {*named_peers, *options.parts}
+    return int(bool(results.all_failures() or named_but_absent or not results.has_figures()))
 
 
 @contextlib.contextmanager
@@ -76,7 +79,7 @@ def _signals_unwind() -> Iterator[None]:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="halay bench",
-        description="Measure Halay beside Gloo, MPI, tf.distribute and torchrun on this machine. Lists take commas.",
+        description="Measure Halay beside Gloo, MPI, Horovod, tf.distribute and torchrun. Lists take commas.",
     )
 
     def add(flag: str, metavar: str, parse: Callable[[str], object], default: str | None, text: str) -> None:
@@ -92,8 +95,9 @@ def _parser() -> argparse.ArgumentParser:
         default=2,
         help="ranks on a host (default: 2)",
     )
-    add("--parts", "LIST", _some_of(PARTS), None, f"what to measure, of {','.join(PARTS)} (default: all that can be)")
-    add("--peers", "LIST", _some_of((*PEERS, "none")), None, f"{','.join(PEERS)} or none (default: all found)")
+    add("--parts", "LIST", _some_of((*PARTS, "all")), "allreduce,training", f"{', '.join(PARTS)} or all")
+    add("--peers", "LIST", _some_of((*PEERS, "none")), None, f"{', '.join(PEERS)} or none (default: all found)")
+    add("--horovod", "PYTHON", _program, None, "the Python of an environment that has real Horovod and PyTorch")
     add("--sizes", "LIST", _sizes, "4,4KiB,64KiB,1MiB,16MiB,128MiB", "bytes in a collective")
     add("--link-sizes", "LIST", _sizes, "4,1MiB,64MiB", "bytes in an allreduce between hosts")
     add("--link-mbit", "N", _at_least(1), "1000", "the rate of the link between the hosts, in Mbit/s")
@@ -136,6 +140,12 @@ def _seconds(text: str) -> float:
         if 0 < float(text) < math.inf:
             return float(text)
     raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")
+
+
+def _program(text: str) -> str:
+    if not (path := shutil.which(os.path.expanduser(text))):
+        raise argparse.ArgumentTypeError(f"{text} is not a program. Name one like /opt/horovod/bin/python")
+    return os.path.abspath(path)
 
 
 def _writable(text: str) -> Path:

@@ -1,4 +1,7 @@
-"""What runs inside the ranks of a contestant."""
+"""What runs inside the ranks of a contestant.
+
+Real Horovod's ranks run it too, on Python 3.9 and with nothing else of Halay. So what they import keeps to that.
+"""
 
 import contextlib
 import os

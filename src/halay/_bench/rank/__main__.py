@@ -8,52 +8,11 @@ import socket
 import sys
 import threading
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from halay._bench.rank import Unsupported, WrongResult, socket_in
-from halay._bench.rank.allreduce import time_allreduce
-from halay._bench.rank.backends import BACKENDS, Backend
-from halay._bench.rank.blocks import Blocks
+from halay._bench.rank import socket_in
 from halay._bench.rank.lockstep import Lockstep
-
-if TYPE_CHECKING:
-    from halay._bench.rank.collectives import TimedCall
-
-
-class Tasks:
-    """What `Job.ask` can ask for."""
-
-    _blocks: Blocks
-    _call: "TimedCall"
-
-    def __init__(self, backend: Backend, lockstep: Lockstep) -> None:
-        self._backend = backend
-        self._lockstep = lockstep
-
-    def time_allreduce(self, size: int, calls: int, batches: int) -> list[float]:
-        return time_allreduce(self._backend, self._lockstep, size, calls, batches)
-
-    def prepare_collective(self, name: str, size: int) -> None:
-        from halay._bench.rank.collectives import TimedCall
-
-        self._call = TimedCall(name, size, self._backend.rank, self._backend.size, self._lockstep)
-
-    def time_collective(self, calls: int, batches: int) -> list[float]:
-        return self._call.time(calls, batches)
-
-    def prepare_training(self, part: str, model: str) -> tuple[bool, str]:
-        """Whether the contestant is ready, and a remark on how it trains or why it can't."""
-        try:
-            self._blocks = self._backend.prepare_training(part, model, self._lockstep)
-        except Unsupported as reason:
-            return False, str(reason)
-        return True, self._blocks.remark
-
-    def time_training(self, steps: int, together: bool) -> float:
-        return self._blocks.time_together(steps) if together else self._blocks.time_alone(steps)
-
-    def check_training(self) -> None:
-        self._blocks.check_weights()
+from halay._bench.rank.tasks import BACKENDS, Tasks
 
 
 def main(backend_name: str, folder: Path) -> None:
@@ -72,10 +31,7 @@ def main(backend_name: str, folder: Path) -> None:
         if request["task"] == "finish":
             backend.finish()
             return
-        try:
-            answer = {"result": getattr(tasks, request["task"])(**request["arguments"])}
-        except WrongResult as error:
-            answer = {"wrong": f"on rank {backend.rank}, {error}"}
+        answer = tasks.answer(request)
 
 
 def _listen(connection: socket.socket, requests: "queue.SimpleQueue[dict[str, Any]]", folder: Path) -> None:

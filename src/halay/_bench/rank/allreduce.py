@@ -5,18 +5,18 @@ from collections.abc import Callable
 
 import numpy as np
 
-from halay._bench.rank import WrongResult
-from halay._bench.rank.backends import Backend, Values
-from halay._bench.rank.lockstep import Lockstep
+from halay._bench.rank.backends import Backend
+from halay._bench.rank.lockstep import Meeting
+from halay._bench.rank.patterns import PATTERN, Values, aligned_values, fill, verify
 
-_CACHE_LINE = 64
-# The check's values repeat with a prime period, so that a chunk put in the wrong place shows.
-_PERIOD = 8191
+# NumPy has no bfloat16, so its bits travel as integers.
+_STORAGE = {"float32": np.float32, "float16": np.float16, "bfloat16": np.int16}
+_LARGEST_EXACT_SUM = 256  # in bfloat16
 
 
-def time_allreduce(backend: Backend, lockstep: Lockstep, size: int, calls: int, batches: int) -> list[float]:
+def time_allreduce(backend: Backend, meeting: Meeting, size: int, dtype: str, calls: int, batches: int) -> list[float]:
     """The seconds a call, for each batch of calls."""
-    values = _aligned_values(size)
+    values = aligned_values(size, _STORAGE[dtype])
     values.fill(0)  # maps every page; and any other value, summed in place again and again, would overflow
     call = backend.bind_allreduce(values)
 
@@ -25,12 +25,12 @@ def time_allreduce(backend: Backend, lockstep: Lockstep, size: int, calls: int, 
         for _ in range(calls):
             call()
         if not backend.exchanges:
-            lockstep.wait()  # or ranks that share a core would each time their own slice of it
+            meeting.wait()  # or ranks that share a core would each time their own slice of it
         return (time.perf_counter() - started) / calls
 
-    lockstep.wait()
+    meeting.wait()
     time_batch()
-    lockstep.wait()
+    meeting.wait()
     seconds = [time_batch() for _ in range(batches)]
     if backend.exchanges:
         check_sum(call, values, backend.rank, backend.size)
@@ -38,22 +38,16 @@ def time_allreduce(backend: Backend, lockstep: Lockstep, size: int, calls: int, 
 
 
 def check_sum(call: Callable[[], object], values: Values, rank: int, size: int) -> None:
-    # Small whole numbers add up exactly, in whatever order a contestant takes them.
-    pattern = np.arange(1, _PERIOD + 1, dtype=np.float32)
-    pieces = {start: values[start : start + _PERIOD] for start in range(0, len(values), _PERIOD)}
-    for piece in pieces.values():
-        np.add(pattern[: len(piece)], rank, out=piece)
+    if values.dtype == np.float32:
+        own, total = PATTERN + rank, PATTERN * size + sum(range(size))
+    else:
+        adders = min(size, _LARGEST_EXACT_SUM)
+        terms = [1 + (PATTERN + each) % (_LARGEST_EXACT_SUM // adders) for each in range(adders)]
+        own, total = terms[rank] if rank < adders else PATTERN * 0, np.sum(terms, axis=0)
+    fill(values, _stored_like(values, own))
     call()
-    expected = pattern * size + sum(range(size))
-    for start, piece in pieces.items():
-        if len(wrong := np.flatnonzero(piece != expected[: len(piece)])):
-            raise WrongResult(
-                f"element {start + wrong[0]} of a sum of {len(values)} is {piece[wrong[0]]}, not {expected[wrong[0]]}"
-            )
+    verify(values, _stored_like(values, total), f"a sum of {len(values)}")
 
 
-def _aligned_values(size: int) -> Values:
-    """All contestants get memory from one allocator, since page size and alignment change their speed."""
-    memory = np.empty(size + _CACHE_LINE, np.uint8)
-    start = -memory.ctypes.data % _CACHE_LINE
-    return memory[start : start + size].view(np.float32)
+def _stored_like(values: Values, floats: Values) -> Values:
+    return (floats.view(np.int32) >> 16 if values.dtype == np.int16 else floats).astype(values.dtype)

@@ -1,6 +1,8 @@
 """Each contestant's way to sum and to train, through the calls that its users make."""
 
-import json
+from __future__ import annotations
+
+import importlib
 import os
 import re
 import socket
@@ -11,24 +13,24 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from halay._bench.hosts import ADDRESSES
 from halay._bench.rank.blocks import Blocks
-from halay._bench.rank.lockstep import Lockstep
-from halay._config import read_settings
+from halay._bench.rank.lockstep import Lockstep, Meeting
+from halay._bench.rank.patterns import Values, aligned_values
 
 if TYPE_CHECKING:
+    from torch import Tensor
     from torch.nn import Module
     from torch.optim import Optimizer
 
-Values = NDArray[np.float32]
+ROOT = 0
 
 
 class Backend:
     """A library is imported by its own back end alone, so that no rank holds two of them."""
 
     exchanges = True
+    keeps_whole_gradients = True
     rank: int
     size: int
 
@@ -36,12 +38,16 @@ class Backend:
         """A call that sums `values` across the ranks, in place."""
         raise TypeError(f"{type(self).__name__} has no allreduce")
 
-    def prepare_training(self, part: str, model: str, lockstep: Lockstep) -> Blocks:
+    def bind_exchange(self, name: str, values: Values, count: int) -> Callable[[], object]:
+        """A call of that collective that returns its `count` elements. Only a broadcast works in place."""
+        raise TypeError(f"{type(self).__name__} has no {name}")
+
+    def prepare_training(self, part: str, model: str, lockstep: Meeting) -> Blocks:
         from halay._bench.rank.torch_training import TorchBlocks
 
         return TorchBlocks(model, self, lockstep)
 
-    def distribute(self, model: "Module", optimizer: "Optimizer") -> tuple["Module", "Optimizer"]:
+    def distribute(self, model: Module, optimizer: Optimizer) -> tuple[Module, Optimizer]:
         """Makes a PyTorch model and its optimizer average their gradients across the ranks."""
         raise TypeError(f"{type(self).__name__} does not train")
 
@@ -49,55 +55,81 @@ class Backend:
         """Does what the library asks for before a process exits."""
 
 
-class HalayTorch(Backend):
-    def __init__(self, folder: Path) -> None:
-        import halay.torch as hvd
+class HorovodApi(Backend):
+    """A binding of Halay, or of Horovod itself."""
 
-        hvd.init()
-        self.rank, self.size = hvd.rank(), hvd.size()
+    def __init__(self, module: str, folder: Path | None) -> None:
+        self.hvd: Any = importlib.import_module(module)
+        self._wrap: Callable[[Values], Any] = _as_tensor if module.endswith("torch") else np.asarray
+        self.hvd.init()
+        self.rank, self.size = self.hvd.rank(), self.hvd.size()
 
     def bind_allreduce(self, values: Values) -> Callable[[], object]:
-        import torch
-
-        import halay.torch as hvd
-
-        tensor = torch.from_numpy(values)
+        hvd, tensor = self.hvd, self._wrap(values)
         return lambda: hvd.allreduce_(tensor, op=hvd.Sum)
 
-    def distribute(self, model: "Module", optimizer: "Optimizer") -> tuple["Module", "Optimizer"]:
-        import halay.torch as hvd
+    def bind_exchange(self, name: str, values: Values, count: int) -> Callable[[], object]:
+        hvd, tensor = self.hvd, self._wrap(values)
+        calls: dict[str, Callable[[], object]] = {
+            "broadcast": lambda: hvd.broadcast_(tensor, ROOT),
+            "allgather": lambda: hvd.allgather(tensor),
+            "reducescatter": lambda: hvd.reducescatter(tensor, op=hvd.Sum),
+            "alltoall": lambda: hvd.alltoall(tensor),
+        }
+        return calls[name]
 
-        return model, hvd.DistributedOptimizer(optimizer, named_parameters=model.named_parameters())
+    def distribute(self, model: Module, optimizer: Optimizer) -> tuple[Module, Optimizer]:
+        return model, self.hvd.DistributedOptimizer(optimizer, named_parameters=model.named_parameters())
+
+    def finish(self) -> None:
+        self.hvd.shutdown()
 
 
-class HalayNumpy(Backend):
-    def __init__(self, folder: Path) -> None:
-        import halay.numpy as hvd
+class ShardedStep(HorovodApi):
+    keeps_whole_gradients = False
 
-        hvd.init()
-        self.rank, self.size = hvd.rank(), hvd.size()
-
-    def bind_allreduce(self, values: Values) -> Callable[[], object]:
-        import halay.numpy as hvd
-
-        return lambda: hvd.allreduce_(values, op=hvd.Sum)
+    def distribute(self, model: Module, optimizer: Optimizer) -> tuple[Module, Optimizer]:
+        return model, self.hvd.DistributedOptimizer(optimizer, named_parameters=model.named_parameters(), shard=True)
 
 
 class TorchDistributed(Backend):
-    def __init__(self, name: str, folder: Path) -> None:
+    def __init__(self, name: str, folder: Path | None) -> None:
         import torch.distributed as dist
 
-        self.rank, self.size = _placement()
-        dist.init_process_group(name, init_method=f"file://{folder}/store", rank=self.rank, world_size=self.size)
+        self.rank, self.size = placement()
+        method = f"file://{folder}/store" if folder else "env://"
+        dist.init_process_group(name, init_method=method, rank=self.rank, world_size=self.size)
 
     def bind_allreduce(self, values: Values) -> Callable[[], object]:
-        import torch
         import torch.distributed as dist
 
-        tensor = torch.from_numpy(values)
+        tensor = _as_tensor(values)
         return lambda: dist.all_reduce(tensor)
 
-    def prepare_training(self, part: str, model: str, lockstep: Lockstep) -> Blocks:
+    def bind_exchange(self, name: str, values: Values, count: int) -> Callable[[], object]:
+        import torch
+
+        dist: Any = torch.distributed
+        tensor = _as_tensor(values)
+        function = {
+            "broadcast": dist.broadcast,
+            "allgather": getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor,
+            "reducescatter": getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor,
+            "alltoall": dist.all_to_all_single,
+        }[name]
+
+        def in_place() -> Tensor:
+            function(tensor, ROOT)
+            return tensor
+
+        def into_new() -> Tensor:
+            output = torch.empty(count)
+            function(output, tensor)
+            return output
+
+        return in_place if name == "broadcast" else into_new
+
+    def prepare_training(self, part: str, model: str, lockstep: Meeting) -> Blocks:
         from halay._bench.rank.sharded_training import ShardedBlocks
 
         if part == "fsdp2":
@@ -107,7 +139,7 @@ class TorchDistributed(Backend):
             blocks.remark = "runs DistributedDataParallel."
         return blocks
 
-    def distribute(self, model: "Module", optimizer: "Optimizer") -> tuple["Module", "Optimizer"]:
+    def distribute(self, model: Module, optimizer: Optimizer) -> tuple[Module, Optimizer]:
         from torch.nn.parallel import DistributedDataParallel
 
         # Bucket views spare DDP a copy of every gradient.
@@ -120,21 +152,43 @@ class TorchDistributed(Backend):
 
 
 class Mpi(Backend):
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path | None, keeps_output: bool) -> None:
         from mpi4py import MPI
 
+        self._keeps_output = keeps_output
         self.rank, self.size = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
         # An interrupted MPICH leaves its shared memory behind. Once all have mapped it, the name can go.
         MPI.COMM_WORLD.Barrier()
         for segment in re.findall(r"/dev/shm/mpich_\w+$", Path("/proc/self/maps").read_text(), re.MULTILINE):
             Path(segment).unlink(missing_ok=True)
-        _take_own_cores(self.rank, self.size)
+        if folder:
+            _take_own_cores(self.rank, self.size)
 
     def bind_allreduce(self, values: Values) -> Callable[[], object]:
         from mpi4py import MPI
 
         world: Any = MPI.COMM_WORLD
         return lambda: world.Allreduce(MPI.IN_PLACE, values)
+
+    def bind_exchange(self, name: str, values: Values, count: int) -> Callable[[], object]:
+        from mpi4py import MPI
+
+        world: Any = MPI.COMM_WORLD
+        if name == "broadcast":
+            return lambda: world.Bcast(values, ROOT) or values
+        functions = {"allgather": world.Allgather, "reducescatter": world.Reduce_scatter_block}
+        function = {**functions, "alltoall": world.Alltoall}[name]
+        if self._keeps_output:
+            kept = aligned_values(4 * count)
+            kept.fill(-1)
+            return lambda: function(values, kept) or kept
+
+        def into_new() -> Values:
+            output = np.empty(count, np.float32)
+            function(values, output)
+            return output
+
+        return into_new
 
 
 class Copy(Backend):
@@ -143,7 +197,7 @@ class Copy(Backend):
     exchanges = False
 
     def __init__(self, folder: Path) -> None:
-        self.rank, self.size = _placement()
+        self.rank, self.size = placement()
         _take_own_cores(self.rank, self.size)
 
     def bind_allreduce(self, values: Values) -> Callable[[], object]:
@@ -156,7 +210,9 @@ class Tcp(Backend):
     exchanges = False
 
     def __init__(self, folder: Path) -> None:
-        self.rank, self.size = _placement()
+        from halay._bench.hosts import ADDRESSES
+
+        self.rank, self.size = placement()
         host, self._local_rank = divmod(self.rank, self.size // 2)
         with socket.create_server((ADDRESSES[host], 0)) as server:
             ports = Lockstep(folder / "ports", self.rank, self.size).gather(server.getsockname()[1])
@@ -186,92 +242,25 @@ class Control(Backend):
 
     exchanges = False
 
-    def __init__(self, folder: Path) -> None:
-        self.rank, self.size = _placement()
+    def __init__(self, folder: Path | None) -> None:
+        self.rank, self.size = placement()
 
-    def distribute(self, model: "Module", optimizer: "Optimizer") -> tuple["Module", "Optimizer"]:
+    def distribute(self, model: Module, optimizer: Optimizer) -> tuple[Module, Optimizer]:
         return model, optimizer
 
 
-class TensorFlowBackend(Backend):
-    """As it stands it changes nothing, which makes it the control."""
+def placement() -> tuple[int, int]:
+    from halay._config import read_settings
 
-    exchanges = False
-    strategy: Any = None
-
-    def __init__(self, folder: Path) -> None:
-        import tensorflow as tf
-
-        tf.config.threading.set_intra_op_parallelism_threads(1)
-        tf.config.threading.set_inter_op_parallelism_threads(1)
-        self.rank, self.size = _placement()
-
-    def prepare_training(self, part: str, model: str, lockstep: Lockstep) -> Blocks:
-        from halay._bench.rank.tensorflow_training import prepare
-
-        return prepare(part, model, self, lockstep)
-
-    def distribute_tape(self, tape: Any) -> Any:
-        return tape
-
-    def distribute_optimizer(self, optimizer: Any) -> Any:
-        """For `fit`."""
-        return optimizer
+    place = read_settings().placement
+    return place.rank, place.size
 
 
-class HalayTensorFlow(TensorFlowBackend):
-    exchanges = True
+def _as_tensor(values: Values) -> Tensor:
+    import torch
 
-    def __init__(self, folder: Path) -> None:
-        super().__init__(folder)
-        import halay.tensorflow as hvd
-
-        hvd.init()
-
-    def distribute_tape(self, tape: Any) -> Any:
-        import halay.tensorflow as hvd
-
-        return hvd.DistributedGradientTape(tape)
-
-    def distribute_optimizer(self, optimizer: Any) -> Any:
-        import halay.tensorflow.keras as hvd
-
-        return hvd.DistributedOptimizer(optimizer)
-
-
-class Mirrored(TensorFlowBackend):
-    exchanges = True
-
-    def __init__(self, folder: Path) -> None:
-        super().__init__(folder)
-        import tensorflow as tf
-
-        with socket.create_server(("127.0.0.1", 0)) as placeholder:
-            ports = Lockstep(folder / "ports", self.rank, self.size).gather(placeholder.getsockname()[1])
-        workers = [f"127.0.0.1:{port}" for port in ports]
-        task = {"type": "worker", "index": self.rank}
-        os.environ["TF_CONFIG"] = json.dumps({"cluster": {"worker": workers}, "task": task})
-        self.strategy = tf.distribute.MultiWorkerMirroredStrategy()
-
-
-BACKENDS: dict[str, Callable[[Path], Backend]] = {
-    "halay.torch": HalayTorch,
-    "halay.numpy": HalayNumpy,
-    "halay": partial(TorchDistributed, "halay"),
-    "gloo": partial(TorchDistributed, "gloo"),
-    "mpi": Mpi,
-    "copy": Copy,
-    "tcp": Tcp,
-    "control": Control,
-    "halay.tensorflow": HalayTensorFlow,
-    "mirrored": Mirrored,
-    "tensorflow control": TensorFlowBackend,
-}
-
-
-def _placement() -> tuple[int, int]:
-    placement = read_settings().placement
-    return placement.rank, placement.size
+    tensor = torch.from_numpy(values)
+    return tensor.view(torch.bfloat16) if values.dtype == np.int16 else tensor
 
 
 def _take_own_cores(rank: int, size: int) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from halay._bench.rank import WrongResult
-from halay._bench.rank.lockstep import Lockstep
+from halay._bench.rank.lockstep import Meeting
 
 BATCH_SIZE = 64
 CLASSES = 10
@@ -25,7 +25,7 @@ class Blocks(abc.ABC):
 
     remark = ""  # what a reader of this contestant's figure must know
 
-    def __init__(self, exchanges: bool, lockstep: Lockstep) -> None:
+    def __init__(self, exchanges: bool, lockstep: Meeting) -> None:
         self._exchanges = exchanges
         self._lockstep = lockstep
 

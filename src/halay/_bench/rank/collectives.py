@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from halay._bench.rank import WrongResult
-from halay._bench.rank.lockstep import Lockstep
+from halay._bench.rank.batches import time_batches
+from halay._bench.rank.lockstep import Meeting
+from halay._bench.rank.patterns import PATTERN, PERIOD
 
 dist: Any = torch.distributed
 
-# The check's values repeat with a prime period, so that a chunk put in the wrong place shows.
-_PERIOD = 8191
-_PATTERN = torch.arange(1, _PERIOD + 1, dtype=torch.float32)
+_PATTERN = torch.from_numpy(PATTERN)
 _ROOT = 0
 _SECONDS_LATE = 0.005
 
@@ -131,7 +131,7 @@ class Calls:
 
 
 class TimedCall:
-    def __init__(self, name: str, size: int, rank: int, ranks: int, lockstep: Lockstep) -> None:
+    def __init__(self, name: str, size: int, rank: int, ranks: int, lockstep: Meeting) -> None:
         self._name, self._rank, self._ranks, self._lockstep = name, rank, ranks, lockstep
         self._call: Call = getattr(Calls(size, rank, ranks), name)()
 
@@ -143,14 +143,7 @@ class TimedCall:
             check_values(self._name, self._call)
         for tensor, _ in self._call.inputs:
             tensor.zero_()  # any other value, summed in place again and again, would overflow
-        run, seconds = self._call.run, []
-        for _ in range(batches):
-            self._lockstep.wait()  # or a rank that only sends could run ahead, and its peers find their data waiting
-            started = time.perf_counter()
-            for _ in range(calls):
-                run()
-            seconds.append((time.perf_counter() - started) / calls)
-        return seconds
+        return time_batches(self._call.run, self._lockstep, calls, batches)
 
     def _check_barrier(self) -> None:
         self._lockstep.wait()
@@ -174,15 +167,15 @@ def check_values(name: str, call: Call) -> None:
         # Small whole numbers add up exactly, in whatever order a contestant takes them.
         period = _PATTERN * len(marks) + sum(marks)
         if not all((rows.numpy() == period[: rows.shape[1]].numpy()).all() for rows in _periods(tensor)):
-            expected = period.repeat(len(tensor) // _PERIOD + 1)[: len(tensor)]
+            expected = period.repeat(len(tensor) // PERIOD + 1)[: len(tensor)]
             index = int((tensor != expected).nonzero()[0])
             raise WrongResult(f"element {index} of output {number} of {name} is {tensor[index]}, not {expected[index]}")
 
 
 def _periods(tensor: Tensor) -> Iterator[Tensor]:
     """Views with a row for each period: the whole ones, and the rest."""
-    rest = len(tensor) % _PERIOD
-    yield tensor[: len(tensor) - rest].view(-1, _PERIOD)
+    rest = len(tensor) % PERIOD
+    yield tensor[: len(tensor) - rest].view(-1, PERIOD)
     yield tensor[len(tensor) - rest :].view(1, rest)
 
 

@@ -24,10 +24,9 @@ Report = Callable[[int, int, int, int], None]
 
 class Trainee:
     def __init__(self) -> None:
-        build, shape = MODELS["conv"]
-        self.model = build()
+        self.model = MODELS["conv"].build()
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.01, momentum=0.9)
-        self._inputs, self._labels = torch.randn(_BATCH, *shape), torch.randint(CLASSES, (_BATCH,))
+        self._inputs, self._labels = torch.randn(_BATCH, 1, 28, 28), torch.randint(CLASSES, (_BATCH,))
 
     def step(self, model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> None:
         optimizer.zero_grad()

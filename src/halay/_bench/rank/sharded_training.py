@@ -7,7 +7,7 @@ from torch import nn
 
 from halay._bench.rank import Unsupported
 from halay._bench.rank.backends import Backend
-from halay._bench.rank.torch_training import TorchBlocks, sgd
+from halay._bench.rank.torch_training import TorchBlocks
 
 
 class ShardedBlocks(TorchBlocks):
@@ -23,7 +23,7 @@ class ShardedBlocks(TorchBlocks):
             if list(layer.parameters()):
                 fully_shard(layer, mesh=mesh)
         fully_shard(model, mesh=mesh)
-        return model, sgd(model)
+        return model, self._model.optimizer(model)
 
     def _whole(self, tensor: Any) -> torch.Tensor:
         whole: torch.Tensor = tensor.full_tensor()

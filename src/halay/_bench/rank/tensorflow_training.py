@@ -15,9 +15,9 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from halay._bench.rank import Unsupported, WrongResult, keras_models
-from halay._bench.rank.backends import TensorFlowBackend
 from halay._bench.rank.blocks import BATCH_SIZE, CLASSES, GRADIENT_TOLERANCE, LEARNING_RATE, AfterStep, Blocks
-from halay._bench.rank.lockstep import Lockstep
+from halay._bench.rank.lockstep import Meeting
+from halay._bench.rank.tensorflow_backends import TensorFlowBackend
 from halay._bench.rank.threads import cpu_seconds_of_other_threads
 
 # TensorFlow runs a graph's ops on the pool of this name. With one thread for each op, it uses no other.
@@ -94,7 +94,7 @@ class _Fit(_Trainer):
 
 
 class TensorFlowBlocks(Blocks):
-    def __init__(self, keras: Any, part: str, model: str, backend: TensorFlowBackend, lockstep: Lockstep) -> None:
+    def __init__(self, keras: Any, part: str, model: str, backend: TensorFlowBackend, lockstep: Meeting) -> None:
         super().__init__(backend.exchanges, lockstep)
         style = {"tape": _Tape, "fit": _Fit}[part]
         batches = [_batch_of(rank, model) for rank in range(backend.size)]
@@ -135,7 +135,7 @@ class TensorFlowBlocks(Blocks):
                 raise WrongResult(f"the gradient of weight {index} is not the average over the ranks")
 
 
-def prepare(part: str, model: str, backend: TensorFlowBackend, lockstep: Lockstep) -> Blocks:
+def prepare(part: str, model: str, backend: TensorFlowBackend, lockstep: Meeting) -> Blocks:
     if part == "fit" and backend.strategy and (error := _why_keras_3_cannot_fit(backend)):
         remark = f"does not work with Keras {keras3.__version__}'s fit ({error})"
         if not importlib.util.find_spec("tf_keras"):

@@ -12,11 +12,12 @@ from torch import nn
 
 from halay._bench.rank import WrongResult
 from halay._bench.rank.backends import Backend
-from halay._bench.rank.blocks import BATCH_SIZE, CLASSES, GRADIENT_TOLERANCE, LEARNING_RATE, AfterStep, Blocks
-from halay._bench.rank.lockstep import Lockstep
-from halay._bench.rank.torch_models import MODELS
+from halay._bench.rank.blocks import GRADIENT_TOLERANCE, AfterStep, Blocks
+from halay._bench.rank.lockstep import Meeting
+from halay._bench.rank.torch_models import MODELS, Batch
 
-Batch = tuple[torch.Tensor, torch.Tensor]
+# Of the distance that a step moves a tensor. Adam magnifies the rounding of gradients that are nearly zero.
+_STEP_TOLERANCE = 0.05
 
 
 @dataclass(frozen=True)
@@ -33,15 +34,15 @@ class _Trainer:
 
 
 class TorchBlocks(Blocks):
-    def __init__(self, model: str, backend: Backend, lockstep: Lockstep) -> None:
+    def __init__(self, model: str, backend: Backend, lockstep: Meeting) -> None:
         super().__init__(backend.exchanges, lockstep)
         torch.set_num_threads(1)
         torch.manual_seed(0)
-        build, input_shape = MODELS[model]
-        plain = build()
+        self._model = MODELS[model]
+        plain = self._model.build()
         hooked = copy.deepcopy(plain)
-        self._batch = _batch_of(backend.rank, input_shape)
-        self._alone = _Trainer(plain, sgd(plain), lockstep.wait)
+        self._batch = self._model.batch_of(backend.rank)
+        self._alone = _Trainer(plain, self._model.optimizer(plain), lockstep.wait)
         self._together = _Trainer(
             *self._distribute(hooked, backend), (lambda: None) if backend.exchanges else lockstep.wait
         )
@@ -50,10 +51,10 @@ class TorchBlocks(Blocks):
             plain.load_state_dict({name: self._whole(weight) for name, weight in hooked.state_dict().items()})
             self._together.step(self._batch)
             if backend.exchanges:
-                self._check_gradients([_batch_of(rank, input_shape) for rank in range(backend.size)])
+                self._check_step(backend)
 
     def _distribute(self, model: nn.Module, backend: Backend) -> tuple[nn.Module, torch.optim.Optimizer]:
-        return backend.distribute(model, sgd(model))
+        return backend.distribute(model, self._model.optimizer(model))
 
     def _whole(self, tensor: torch.Tensor) -> torch.Tensor:
         """All of a weight or a gradient of the hooked copy, of which a rank may hold only a part."""
@@ -71,32 +72,30 @@ class TorchBlocks(Blocks):
     def _background_cpu_seconds(self) -> float:
         return time.process_time() - time.thread_time()
 
-    def _check_gradients(self, batches: list[Batch]) -> None:
-        """The last step's gradients must be those of one process on all the ranks' batches."""
-        self._alone.optimizer.zero_grad()
-        for batch in batches:
-            (_loss(self._alone.model, batch) / len(batches)).backward()
-        pairs = zip(self._alone.model.named_parameters(), self._together.model.parameters(), strict=True)
-        for (name, plain), hooked in pairs:
+    def _check_step(self, backend: Backend) -> None:
+        """The last step must be that of one process on all the ranks' batches."""
+        model, optimizer = self._alone.model, self._alone.optimizer
+        optimizer.zero_grad()
+        for rank in range(backend.size):
+            (_loss(model, self._model.batch_of(rank)) / backend.size).backward()
+        before = {name: weight.detach().clone() for name, weight in model.named_parameters()}
+        optimizer.step()
+        hooked_weights = list(self._together.model.parameters())
+        for number, (name, plain) in enumerate(model.named_parameters()):
+            hooked = hooked_weights[number]
             expected, actual = plain.grad, hooked.grad
-            if (
+            if backend.keeps_whole_gradients and (
                 expected is None
                 or actual is None
                 or not (self._whole(actual) - expected).norm() <= GRADIENT_TOLERANCE * expected.norm()
             ):
                 raise WrongResult(f"the gradient of {name} is not the average over the ranks")
-
-
-def sgd(model: nn.Module) -> torch.optim.Optimizer:
-    return torch.optim.SGD(model.parameters(), lr=LEARNING_RATE)
+            weight = plain.detach()
+            allowed = _STEP_TOLERANCE * (weight - before[name]).norm() + torch.finfo().eps * weight.norm()
+            if not (self._whole(hooked.detach()) - weight).norm() <= allowed:
+                raise WrongResult(f"{name} has not moved as the average gradient would move it")
 
 
 def _loss(model: nn.Module, batch: Batch) -> torch.Tensor:
     inputs, labels = batch
     return nn.functional.cross_entropy(model(inputs), labels)
-
-
-def _batch_of(rank: int, input_shape: tuple[int, ...]) -> Batch:
-    generator = torch.Generator().manual_seed(rank)
-    inputs = torch.randn(BATCH_SIZE, *input_shape, generator=generator)
-    return inputs, torch.randint(CLASSES, (BATCH_SIZE,), generator=generator)
