@@ -198,7 +198,7 @@ def test_bad_arguments():
             hvd.DistributedOptimizer(optimizer, **options)
     with pytest.raises(ValueError, match="Use clipnorm or clipvalue"):
         hvd.PartialDistributedOptimizer(sgd(global_clipnorm=1.0), local_layers=network().layers)
-    with pytest.raises(NotImplementedError, match="Adasum"):
+    with pytest.raises(ValueError, match="cannot use hvd.Adasum"):
         hvd.DistributedOptimizer(sgd(), op=hvd.Adasum)
 
 

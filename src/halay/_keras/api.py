@@ -26,6 +26,11 @@ class Api:
         scales_local: bool = True,
     ) -> Any:
         backend = self._backend
+        if reduction.op == ReduceOp.Adasum:
+            raise ValueError(
+                "A Keras optimizer cannot use hvd.Adasum, as in Horovod. Its op must be hvd.Average or hvd.Sum. "
+                "In a loop of your own, pass op=hvd.Adasum to DistributedGradientTape or grouped_allreduce."
+            )
         if reduction.op not in (ReduceOp.Average, ReduceOp.Sum):
             raise ValueError("A Keras optimizer's op must be hvd.Average or hvd.Sum.")
         options = Options(backend, reduction, check_passes(passes), averages_passes, scales_local)

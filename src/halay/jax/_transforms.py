@@ -28,6 +28,8 @@ def register() -> None:
 def _push_forward(
     arrays: Sequence[Any], tangents: Sequence[Any], *, plan: Plan, splits: tuple[int, ...]
 ) -> tuple[list[Any], list[Any]]:
+    if plan.instruction.op == ReduceOp.Adasum:
+        raise NotImplementedError("Adasum has no derivative. Apply it to the gradients, or use jax.lax.stop_gradient.")
     results = bind(plan, arrays, splits)
     action, names = plan.instruction.action, plan.instruction.names
     # By dtype, not by which tangents are zero, as that may differ between ranks.
@@ -114,6 +116,8 @@ def _pad(x: Any, rows: int) -> Any:
 def _batch(
     arrays: Sequence[Any], axes: Sequence[int | None], *, plan: Plan, splits: tuple[int, ...]
 ) -> tuple[list[Any], list[int | None]]:
+    if plan.instruction.op == ReduceOp.Adasum:
+        raise NotImplementedError("Under vmap, Adasum would take the whole batch for one tensor. Use jax.lax.map.")
     # The same axis on every rank, and behind the rows where those matter.
     place = 0 if plan.instruction.action in (Action.ALLREDUCE, Action.BROADCAST) else 1
     moved = [x if axis is None else jnp.moveaxis(x, axis, place) for x, axis in zip(arrays, axes, strict=True)]

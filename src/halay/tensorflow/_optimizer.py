@@ -9,12 +9,12 @@ from halay._api.compression import Compressor, NoneCompressor
 from halay._api.gradient_options import check_passes, check_reduction
 from halay._request import ReduceOp
 from halay._runtime.process_sets import ProcessSet, global_process_set
+from halay.tensorflow._adasum import AdasumOptimizer
 from halay.tensorflow._gradients import GradientReducer, divide
 from halay.tensorflow._provenance import Provenance
+from halay.tensorflow._wrapper import SUMS, Wrapper, count_pass, local_variable
 
 v1 = tf.compat.v1
-# The graph collections in which an elastic state finds the counters of passes, and the gradients added up so far.
-PASSES, SUMS = "halay_passes", "halay_sums"
 
 
 def DistributedOptimizer(
@@ -38,6 +38,8 @@ def DistributedOptimizer(
 
     With `backward_passes_per_step`, gradients are added up locally, and reduced and applied that seldom.
     `average_aggregated_gradients` then divides them by that number.
+
+    With `op=Adasum`, each rank applies its own gradients, and the changes to the variables are combined.
     """
     if not isinstance(optimizer, v1.train.Optimizer):
         from halay.tensorflow import keras
@@ -66,28 +68,25 @@ def DistributedOptimizer(
             "With a tf.compat.v1.train optimizer, backward_passes_per_step works only in a session's graph. "
             "Use a Keras optimizer."
         )
-    if isinstance(optimizer, _DistributedOptimizer):
+    if isinstance(optimizer, Wrapper):
         optimizer = optimizer._optimizer
     divisor = backward_passes_per_step if average_aggregated_gradients else 1
     reducer = GradientReducer(reduction, scale_local_gradients)
     name = name or f"Distributed{type(optimizer).__name__}"
+    if op == ReduceOp.Adasum:
+        if average_aggregated_gradients:
+            raise ValueError("With op=hvd.Adasum every pass is applied, so average_aggregated_gradients must be False.")
+        return AdasumOptimizer(optimizer, name, use_locking, reducer, backward_passes_per_step)
     return _DistributedOptimizer(optimizer, name, use_locking, reducer, backward_passes_per_step, divisor)
 
 
-class _DistributedOptimizer(tf.compat.v1.train.Optimizer):
+class _DistributedOptimizer(Wrapper):
     def __init__(
         self, optimizer: Any, name: str, use_locking: bool, reducer: GradientReducer, passes: int, divisor: int
     ) -> None:
-        super().__init__(use_locking, name)
-        self._optimizer = optimizer
-        self._reducer = reducer
-        self._passes = passes
+        super().__init__(optimizer, name, use_locking, reducer, passes)
         self._divisor = divisor
         self._provenance = Provenance(reducer, passes)
-
-    def register_local_var(self, var: Any) -> None:
-        """Leave this variable's gradient unreduced."""
-        self._reducer.keep_local(var)
 
     def compute_gradients(self, *arguments: Any, **keywords: Any) -> list[tuple[Any, Any]]:
         pairs = self._optimizer.compute_gradients(*arguments, **keywords)
@@ -110,15 +109,6 @@ class _DistributedOptimizer(tf.compat.v1.train.Optimizer):
             name=name,
         )
 
-    def get_slot(self, var: Any, name: str) -> Any:
-        return self._optimizer.get_slot(var, name)
-
-    def get_slot_names(self) -> Any:
-        return self._optimizer.get_slot_names()
-
-    def variables(self) -> Any:
-        return self._optimizer.variables()
-
     def _reduce(self, grads: list[Any], variables: list[Any]) -> tuple[list[Any], Any]:
         if self._passes == 1:
             return self._reducer.reduce(grads, variables), None
@@ -136,17 +126,7 @@ class _DistributedOptimizer(tf.compat.v1.train.Optimizer):
 
     def _accumulate(self, grads: list[Any], variables: list[Any]) -> tuple[Any, list[Any]]:
         """Whether this pass completes a step, and the sums over the step's passes so far."""
-
-        def local_variable(shape: Any, dtype: Any, *collections: str) -> Any:
-            # Local ones are neither saved nor broadcast.
-            with tf.init_scope():
-                keys = [v1.GraphKeys.LOCAL_VARIABLES, *collections]
-                zeros = tf.zeros(shape, dtype)
-                # By keyword: v1.Variable drops collections that are given by position.
-                return v1.Variable(zeros, trainable=False, collections=keys, name="accumulated", use_resource=True)
-
-        passes = local_variable([], tf.int64, PASSES).assign_add(1)
-        is_due = tf.equal(passes % self._passes, 0)
+        is_due = tf.equal(count_pass(self._passes), 0)
         totals = []
         for grad, variable in zip(grads, variables, strict=True):
             shared = () if self._reducer.is_local(variable) else (SUMS,)

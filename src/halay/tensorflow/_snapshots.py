@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from halay._elastic.parts import Part, shape_misfit
-from halay.tensorflow._optimizer import PASSES, SUMS
+from halay.tensorflow._wrapper import PASSES, SUMS
 
 
 class Variables(Part):

@@ -13,8 +13,8 @@ from halay._errors import notice
 from halay._graphs import accumulation
 from halay._graphs.execute import our_error_in
 from halay._keras.state import ModelState
-from halay.tensorflow._optimizer import SUMS
 from halay.tensorflow._snapshots import Variables
+from halay.tensorflow._wrapper import SUMS
 
 __all__ = ["ObjectState", "State", "TensorFlowKerasState", "TensorFlowState", "run"]
 
