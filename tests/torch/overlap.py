@@ -6,11 +6,11 @@ from unittest import mock
 from halay.torch import _overlap
 
 
-def each_alone(sizes, kinds):
+def each_alone(sizes, *_):
     return [[index] for index in range(len(sizes))]
 
 
-def in_pairs(sizes, kinds):
+def in_pairs(sizes, *_):
     """For gradients of one kind. The last one or two stay for the closing call."""
     return [[index, index + 1] for index in range(0, len(sizes) - 2, 2)]
 

@@ -16,14 +16,12 @@ import halay.numpy
 import halay.torch as hvd
 from halay._runtime.process_sets import engine_of
 from halay.torch import _overlap
-from halay.torch._bucket_plan import divide
 from tests.devices import fake_streams
 from tests.torch.overlap import forced_overlap, in_pairs
 from tests.torch.training import assert_values, compare, descend, leaf
 
 on_two_ranks = pytest.mark.ranks(2)
 as_on_a_device = pytest.mark.ranks(2, environments={"device": {"HALAY_DEVICE_BACKENDS": "cpu:gloo"}})
-MiB = 1 << 20
 
 
 def wide():
@@ -367,19 +365,3 @@ def test_a_join_through_another_binding_ends_what_was_in_flight():
         halay.numpy.join()
         step(optimizer, lambda: weight * hvd.rank())
     assert_values(weight, [-0.5])
-
-
-@pytest.mark.parametrize(
-    ("sizes", "kinds", "expected"),
-    [
-        ([], "", []),
-        ([1000] * 50, "a" * 50, []),
-        ([100 * MiB], "a", []),
-        ([40, 80_000, 16 * MiB, 8192, 6 * MiB], "aaaaa", [[0, 1, 2]]),
-        ([4 * MiB] * 16, "a" * 16, [[index, index + 1] for index in range(0, 14, 2)]),
-        ([32 * MiB] * 99, "a" * 99, [[index] for index in range(98)]),
-        ([2 * MiB] * 6, "abbaaa", [[1, 2], [0, 3]]),
-    ],
-)
-def test_the_division_into_buckets(sizes, kinds, expected):
-    assert divide(sizes, kinds) == expected

@@ -127,6 +127,12 @@ def with_root(signature: Signature, call: str, root: int) -> Signature:
     return dataclasses.replace(signature, call=call, root=root)
 
 
+@functools.lru_cache(_CACHED)
+def travelling_alone(signature: Signature) -> Signature:
+    """For a call that must get the same bits in every run, whichever others are ready with it."""
+    return dataclasses.replace(signature, call=signature.kind.value)
+
+
 def describe_tensors(adapter: Adapter[Any], forms: tuple[Form, ...]) -> tuple[TensorSpec, ...]:
     return tuple(TensorSpec(*adapter.describe(dtype), tuple(shape)) for dtype, shape in forms)
 

@@ -82,7 +82,7 @@ def carry_out(instruction: Instruction, frame: Frame) -> None:
 
 
 def _prepare(instruction: Instruction, frame: Frame) -> Call[Any]:
-    action, name, _, op, prescale, postscale, root, names, _, place = instruction
+    action, name, _, op, prescale, postscale, root, names, _, place, note = instruction
     process_set = instruction.process_set()
     if place:
         with calls.Preparing(Kind(action), name, process_set) as engine:
@@ -90,7 +90,7 @@ def _prepare(instruction: Instruction, frame: Frame) -> Call[Any]:
     if action is Action.ALLREDUCE:
         # Not `calls.allreduce`: a step's gradients come this way, and here they cost nothing each.
         with calls.Preparing(Kind.ALLREDUCE, name, process_set) as engine:
-            signature = for_reduction(adapter, False, op, prescale, postscale, frame.forms, names, "", frame.devices)
+            signature = for_reduction(adapter, False, op, prescale, postscale, frame.forms, names, note, frame.devices)
             request = Request(signature, name, frame.sources, frame.outputs_like_inputs())
         return Call(engine, request, lambda: None, lambda: None)
     inputs = frame.inputs()
@@ -100,7 +100,6 @@ def _prepare(instruction: Instruction, frame: Frame) -> Call[Any]:
         return calls.broadcast(adapter, inputs, False, name, root, process_set, names)
 
     size = len(process_set.ranks)
-    note = ""
     if frame.has_fixed_shapes:
         rows = [tensor.shape[0] for tensor in inputs if tensor.shape]
         note = f"{rows if action is Action.ALLGATHER else rows[0:1]} rows (under XLA all ranks need the same)"

@@ -47,6 +47,8 @@ class Instruction(NamedTuple):
     lent: tuple[int, ...] = ()
     # This rank's position in the set and the set's size, if the code around the collective has them as constants.
     place: tuple[int, ...] = ()
+    # For an allreduce that runs beside the computation: which bucket it is, worded to follow "rank 0 has".
+    bucket: str = ""
 
     def encode(self) -> bytes:
         return json.dumps(self).encode()
@@ -82,5 +84,6 @@ def instruct(
 
 @functools.lru_cache(1024)
 def decode(text: bytes) -> Instruction:
-    action, name, ranks, op, prescale, postscale, root, *lists = json.loads(text)
-    return Instruction(Action(action), name, ranks and tuple(ranks), op, prescale, postscale, root, *map(tuple, lists))
+    action, name, ranks, op, prescale, postscale, root, names, lent, place, *bucket = json.loads(text)
+    lists = tuple(names), tuple(lent), tuple(place)
+    return Instruction(Action(action), name, ranks and tuple(ranks), op, prescale, postscale, root, *lists, *bucket)

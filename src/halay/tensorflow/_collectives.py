@@ -194,6 +194,7 @@ def allreduce_all(
     name: str | None,
     process_set: ProcessSet,
     names: Sequence[str] = (),
+    bucket: str = "",
 ) -> list[Any]:
     with checking(Kind.ALLREDUCE, name, process_set):
         results = list(tensors)
@@ -217,6 +218,7 @@ def allreduce_all(
             name,
             process_set,
             dense_names,
+            bucket,
         )
         for index, tensor in zip(dense, reduced, strict=True):
             results[index] = tensor
@@ -246,11 +248,12 @@ def _reduce(
     name: str | None,
     process_set: ProcessSet,
     names: tuple[str, ...] = (),
+    bucket: str = "",
 ) -> list[Any]:
     with checking(Kind(action), name, process_set):
         instruction = instruct(action, name, process_set, op=op, prescale=prescale, postscale=postscale, names=names)
         pairs = [compression.compress(tensor) for tensor in _convert(tensors)]
-    results = apply(instruction, [sent for sent, _ in pairs])
+    results = apply(instruction._replace(bucket=bucket), [sent for sent, _ in pairs])
     return [compression.decompress(result, context) for result, (_, context) in zip(results, pairs, strict=True)]
 
 

@@ -1,4 +1,4 @@
-"""Reduces a step's gradients in one op. The tape and all optimizers come here."""
+"""Reduces a step's gradients, in one op or in buckets. The tape and all optimizers come here."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,6 +8,7 @@ import tensorflow as tf
 from halay._api.gradient_options import Reduction
 from halay._graphs.resizing import may_be_needed
 from halay._request import ReduceOp
+from halay.tensorflow._buckets import plan_buckets
 from halay.tensorflow._collectives import allreduce_all
 from halay.tensorflow._compat import is_compiling
 from halay.tensorflow._ops import size_when_run
@@ -41,23 +42,35 @@ class GradientReducer:
         # XLA cannot gather a number of rows that differs between ranks, and has no sparse updates to gain.
         is_linear = reduction.op in (ReduceOp.Sum, ReduceOp.Average)
         densifies = reduction.sparse_as_dense or is_compiling() or not is_linear or reduction.predivide != 1
-        sent = [tf.convert_to_tensor(grads[index]) if densifies else grads[index] for index in names]
-        reduced = allreduce_all(
-            sent,
-            reduction.compression,
-            reduction.op,
-            *reduction.scales,
-            None,
-            reduction.process_set,
-            list(names.values()),
-        )
-        for index, grad in zip(names, reduced, strict=True):
-            results[index] = grad
+        sent = {name: tf.convert_to_tensor(grads[i]) if densifies else grads[i] for i, name in names.items()}
+        buckets = plan_buckets(sent, {name: variables[i] for i, name in names.items()}, reduction.process_set)
+        reduced = self._reduce_in_buckets(sent, buckets) if buckets else self._reduce_at_once(sent)
+        for index, name in names.items():
+            results[index] = reduced[name]
         if self._scales_local and len(shared) < len(grads):
             size = size_when_run(reduction.process_set)
             for index in set(range(len(grads))) - set(shared):
                 results[index] = divide(grads[index], size)
         return results
+
+    def _reduce_in_buckets(self, grads: dict[str, Any], buckets: list[tuple[list[str], str]]) -> dict[str, Any]:
+        """One after the other, in a session too, so that what travels together never depends on timing."""
+        early: dict[str, Any] = {}
+        previous: list[Any] = []
+        for names, words in buckets:
+            with tf.control_dependencies(previous):
+                early |= self._reduce_at_once({name: grads[name] for name in names}, words)
+            previous = [early[names[0]]]
+        with tf.control_dependencies(previous):
+            rest = self._reduce_at_once({name: grad for name, grad in grads.items() if name not in early})
+        # As with one op, no variable is updated unless all gradients have arrived.
+        with tf.control_dependencies([tf.group(list(rest.values()))]):
+            return rest | {name: tf.identity(grad) for name, grad in early.items()}
+
+    def _reduce_at_once(self, grads: dict[str, Any], bucket: str = "") -> dict[str, Any]:
+        reduction, names = self._reduction, list(grads)
+        settings = reduction.compression, reduction.op, *reduction.scales, None, reduction.process_set
+        return dict(zip(names, allreduce_all(grads.values(), *settings, names, bucket), strict=True))
 
 
 def identity(variable: Any) -> int:

@@ -4,6 +4,7 @@ Ranks must agree on which of their ops belong together, although an executor run
 
 - In a tf.function, ops without a name keep program order. They block, and pair by their numbers.
 - An op with a name pairs by it. It is asynchronous, so it may start at any time and holds no thread.
+- A bucket of gradients has no name and keeps program order, but is asynchronous too.
 - Where there is no program order, as in a session's graph, each op is given a name by order of creation.
 """
 
@@ -101,7 +102,7 @@ def _name_uniquely(instruction: Instruction) -> Instruction:
 
 def _apply_in_graph(instruction: Instruction, inputs: list[Any]) -> list[Any]:
     graph = tf.compat.v1.get_default_graph()
-    op_type = BLOCKING_OP if instruction.name is None else ASYNCHRONOUS_OP
+    op_type = BLOCKING_OP if instruction.name is None and not instruction.bucket else ASYNCHRONOUS_OP
     dtypes = _output_dtypes(instruction, inputs)
     attributes = {
         key: tf.compat.v1.AttrValue(list={"type": [dtype.as_datatype_enum for dtype in value]})
@@ -110,7 +111,7 @@ def _apply_in_graph(instruction: Instruction, inputs: list[Any]) -> list[Any]:
     with tf.name_scope(f"Halay{instruction.action.title()}"), tf.device("/cpu:0"):
         operands = [_constant(instruction), *(tf.convert_to_tensor(x, x.dtype.base_dtype) for x in inputs)]
         op = _compat.create_op(graph, op_type, operands, dtypes, attributes)
-    if op_type == ASYNCHRONOUS_OP:
+    if instruction.name is not None:
         _compat.exempt_from_program_order(op)
     if not instruction.lent:
         _set_shapes(instruction, inputs, op.outputs)

@@ -15,6 +15,7 @@ from torch import Tensor
 from halay._api import calls
 from halay._api.compression import NoneCompressor
 from halay._api.gradient_options import Reduction
+from halay._api.signatures import travelling_alone
 from halay._engine.engine import Engine
 from halay._request import Payloads
 from halay.torch._compat import current_backward, version_of
@@ -28,6 +29,10 @@ class Bucket:
     device: torch.device
     # By parameter name. These shapes and the dtype are those after compression.
     shapes: Mapping[str, tuple[int, ...]]
+
+    @property
+    def size(self) -> int:
+        return self.dtype.itemsize * sum(map(math.prod, self.shapes.values()))
 
 
 class _Origin(NamedTuple):
@@ -51,6 +56,7 @@ class Shipment:
         call = calls.allreduce(
             adapter, [flat], True, bucket.label, reduction.op, *reduction.scales, reduction.process_set
         )
+        call.request.signature = travelling_alone(call.request.signature)
         call.request.owner = call.hold()
         self._finish = call.finish
         self._operation = call.engine.submit(call.request, is_watched=False)

@@ -20,15 +20,15 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from halay._api import calls
+from halay._api import bucket_settings, calls
 from halay._api.gradient_options import Reduction
 from halay._api.signatures import Form
 from halay._engine.engine import Engine
-from halay._request import Payloads, ReduceOp
+from halay._plan.buckets import SMALLEST_ON_DEVICES, divide, smallest_between
+from halay._request import Kind, Payloads, ReduceOp
 from halay._runtime import current
 from halay._transport.devices.streams import interface_of, record
 from halay.torch._bucket import Bucket, Shipment
-from halay.torch._bucket_plan import divide
 from halay.torch._compat import current_backward, current_node, runs_eagerly
 from halay.torch._tensors import adapter
 
@@ -162,7 +162,8 @@ class Overlap:
             return
         self._next_review = self._closings + min(self._closings, _REVIEW_EVERY)
         self._planned_process_sets = self._process_sets
-        self.is_active = is_worthwhile(engine, parameters)
+        # A bucket travels as one tensor, which would change the result of Adasum.
+        self.is_active = reduction.op != ReduceOp.Adasum and is_worthwhile(engine, parameters)
         self._plan = self._agree_on_plan(names, parameters, forms, reduction) if self.is_active else []
         self._bucket_of = {name: index for index, bucket in enumerate(self._plan) for name in bucket.shapes}
         self._order, self._irregular = {}, set()
@@ -175,18 +176,24 @@ class Overlap:
         # Each rank has its own devices, so they are known by their order.
         own_devices = list(dict.fromkeys(parameter.device for parameter in parameters))
         rows = [[seen.get(name, _UNSEEN) for name in names], [own_devices.index(p.device) for p in parameters]]
-        survey = torch.tensor(rows, dtype=torch.int32, device="cpu")
         label = f"{self._label}, bucket plan"
+        with calls.Preparing(Kind.ALLREDUCE, label, reduction.process_set) as engine:
+            own_limit = bucket_settings.read_limit()
+        # Where the ranks' limits differ, the lowest holds.
+        survey = torch.tensor([-own_limit, *rows[0], *rows[1]], dtype=torch.int32, device="cpu")
         calls.allreduce(adapter, [survey], True, label, ReduceOp.Max, 1.0, 1.0, reduction.process_set).run()
-        places, devices = survey.tolist()
+        limit, (places, devices) = -int(survey[0]), survey[1:].view(2, len(names)).tolist()
 
         regular = sorted((i for i, place in enumerate(places) if _UNSEEN < place < _IRREGULAR), key=places.__getitem__)
         dtypes = [cast(torch.dtype, dtype) for dtype, _ in forms]
         sizes = [dtypes[i].itemsize * math.prod(forms[i][1]) for i in regular]
+        is_on_devices = any(map(adapter.is_on_device, parameters))
+        smallest = SMALLEST_ON_DEVICES if is_on_devices else smallest_between(len(set(engine.members.hosts)))
         plan = []
-        for number, members in enumerate(divide(sizes, [(dtypes[i], devices[i]) for i in regular]), 1):
+        for number, members in enumerate(divide(sizes, [(dtypes[i], devices[i]) for i in regular], smallest, limit), 1):
             first, shapes = regular[members[0]], {names[regular[m]]: forms[regular[m]][1] for m in members}
             plan.append(Bucket(f"{self._label}, bucket {number}", dtypes[first], parameters[first].device, shapes))
+        bucket_settings.log_plan([bucket_settings.LoggedBucket(bucket.size, list(bucket.shapes)) for bucket in plan])
         return plan
 
     def _begin_pass(self) -> None:

@@ -1,0 +1,55 @@
+"""Chooses the gradients of a graph that leave for other hosts while its backward pass still runs.
+
+Ranks may trace at different times, so they cannot confer. The plan rests only on what is the same in all their graphs:
+the variables' order and shapes, and which of them have dense gradients.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from halay._api import bucket_settings
+from halay._api.bucket_settings import LIMIT_VARIABLE, NO_LIMIT, LoggedBucket
+from halay._plan.buckets import SMALLEST_ON_DEVICES, divide, smallest_between
+from halay._runtime import membership
+from halay._runtime.process_sets import ProcessSet, engine_of
+from halay.tensorflow._compat import is_compiling
+from halay.tensorflow._device import choose_lent
+
+
+def plan_buckets(
+    grads: Mapping[str, Any], variables: Mapping[str, Any], process_set: ProcessSet
+) -> list[tuple[list[str], str]]:
+    """The names of each bucket's gradients, and the words for it in an error."""
+    if tf.executing_eagerly() or is_compiling() or not (hosts := _count_hosts(process_set)):
+        return []
+    sizes = {name: _size(grad, variables[name]) for name, grad in grads.items()}
+    # Layers list their variables in the order of the forward pass.
+    names = [name for name in reversed(sizes) if sizes[name]]
+    limit = bucket_settings.read_limit()
+    smallest = SMALLEST_ON_DEVICES if choose_lent([grads[name] for name in names]) else smallest_between(hosts)
+    buckets = [
+        [names[i] for i in b] for b in divide([sizes[name] for name in names], [0] * len(names), smallest, limit)
+    ]
+    bucket_settings.log_plan([LoggedBucket(sum(sizes[name] for name in bucket), bucket) for bucket in buckets])
+    setting = f"{LIMIT_VARIABLE} {'not set' if limit == NO_LIMIT else f'at {limit}'}"
+    return [
+        (bucket, f"bucket {number} of {len(buckets)} of a graph's gradients ({setting})")
+        for number, bucket in enumerate(buckets, 1)
+    ]
+
+
+def _count_hosts(process_set: ProcessSet) -> int:
+    """0 if there is no link to keep busy."""
+    if membership.of_this_process() is not None:
+        return 2  # In an elastic job, a graph must fit those of workers that come later, on any number of hosts.
+    members = engine_of(process_set).members
+    return len(set(members.hosts)) if members.spans_hosts else 0
+
+
+def _size(grad: Any, variable: Any) -> int:
+    """0 for one that cannot go in a bucket. A tensor's shape may be known in one rank's trace and not in another's."""
+    if isinstance(grad, tf.IndexedSlices) or not hasattr(type(variable), "assign"):
+        return 0
+    return int((tf.TensorShape(variable.shape).num_elements() or 0) * grad.dtype.size)

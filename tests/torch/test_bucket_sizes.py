@@ -1,0 +1,61 @@
+"""Which buckets the optimizer sends between hosts, and Horovod's variables for them."""
+
+import os
+from unittest import mock
+
+import pytest
+import torch
+
+import halay.torch as hvd
+from halay._engine.engine import Engine
+from halay._plan.fusion import fuse
+
+pytestmark = [pytest.mark.ranks(3), pytest.mark.transports("gloo")]
+
+
+def train(**variables):
+    """Twelve layers of 256 KiB. Gives the last step's buckets, and how many had left before its last gradient."""
+    weights = [torch.ones(1 << 16, requires_grad=True) for _ in range(12)]
+    named = [(f"w{index}", weight) for index, weight in enumerate(weights)]
+    sent, early, submit = [], [], Engine.submit
+
+    def note(engine, request, *arguments, **keywords):
+        sent.extend([request.signature] * ("bucket" in request.name))
+        return submit(engine, request, *arguments, **keywords)
+
+    weights[0].register_hook(lambda _: early.append(len(sent)))
+    with mock.patch.dict(os.environ, variables), mock.patch.object(Engine, "submit", note):
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD(weights, 0), named)
+        for _ in range(3):
+            sent.clear()
+            optimizer.zero_grad()
+            x = hvd.rank() + 1.0
+            for weight in weights:
+                x = x * weight
+            x.sum().backward()
+            optimizer.step()
+            assert all((weight.grad == 2).all() for weight in weights)
+    return sent, early[-1]
+
+
+def test_a_small_model_overlaps_and_rank_0_logs_its_plan_once(tmp_path):
+    log = tmp_path / f"{hvd.rank()}.csv"
+    sent, early = train(HOROVOD_AUTOTUNE_LOG=str(log))
+    assert len(sent) == early == 5
+    assert len(list(fuse(sent, True))) == 5
+    assert log.exists() == (hvd.rank() == 0)
+    if hvd.rank() == 0:
+        rows = [f"1,{number},524288,w{13 - 2 * number} w{12 - 2 * number}" for number in range(1, 6)]
+        assert log.read_text().splitlines() == ["plan,bucket,bytes,gradients", *rows]
+
+
+@pytest.mark.parametrize(("lowest", "count"), [("300000", 10), ("0", 0)])
+def test_the_lowest_threshold_holds_and_a_log_that_fails_does_no_harm(lowest, count, tmp_path):
+    threshold = ["", lowest, str(1 << 40)][hvd.rank()]
+    assert len(train(HOROVOD_FUSION_THRESHOLD=threshold, HOROVOD_AUTOTUNE_LOG=str(tmp_path))[0]) == count
+
+
+def test_one_rank_with_a_bad_threshold_stops_all():
+    with pytest.raises((ValueError, hvd.MismatchError), match="HOROVOD_FUSION_THRESHOLD must be .* not '64M'"):
+        train(HOROVOD_FUSION_THRESHOLD="64M" if hvd.rank() == 1 else "")
+    hvd.barrier()  # Or rank 1 might leave before it has told the others.
