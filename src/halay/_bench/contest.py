@@ -38,7 +38,7 @@ class Contest:
 @contextlib.contextmanager
 def open_contest(contestants: Sequence[Contestant], ranks: int, timeout: float) -> Iterator[Contest]:
     with contextlib.ExitStack() as stack:
-        jobs = {contestant.name: Job(contestant, ranks, timeout) for contestant in contestants}
+        jobs = {contestant.name: Job(contestant, contestant.ranks or ranks, timeout) for contestant in contestants}
         for job in jobs.values():
             stack.callback(job.close)
         contest = Contest(contestants, jobs)

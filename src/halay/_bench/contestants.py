@@ -17,12 +17,14 @@ from halay._config import usable_cores
 from halay._version import VERSION
 
 TRAINING_PARTS = ("training", "tape", "fit")  # PyTorch, then TensorFlow's two styles
-PARTS = ("allreduce", "collectives", "dtypes", *TRAINING_PARTS, "torch-distributed", "hosts", "recovery", "auto")
+_WITH_OWN_JOBS = ("startup", "scale", "torch-distributed", "hosts", "recovery", "auto")
+PARTS = ("allreduce", "collectives", "dtypes", *TRAINING_PARTS, *_WITH_OWN_JOBS)
 NEW_OUTPUT = "new output"
 TCP = "TCP"
 PEERS = ("gloo", *mpi.FAMILIES, "horovod", "mirrored", "torchrun")
 _SHARDED = "halay.torch sharded"
 _INSTALL_EXTRA = 'In Halay\'s source folder, run: pip install ".[bench]"'
+_NO_TENSORFLOW = "TensorFlow is not installed. Run: pip install tensorflow"
 _GLOO_ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
 _TENSORFLOW_ENVIRONMENT = {
     "KERAS_BACKEND": "tensorflow",
@@ -52,6 +54,7 @@ class Contestant:
     environment: Mapping[str, str] = field(default_factory=dict)
     library_aliases: Mapping[str, str] = field(default_factory=dict)  # file name to path, for the loader
     python: str | None = None  # that of another environment
+    ranks: int | None = None  # if it has another number than its rivals
 
 
 @dataclass(frozen=True)
@@ -124,12 +127,17 @@ def line_up_for_recovery(peers: Collection[str]) -> tuple[dict[str, str], list[A
     return {"halay": VERSION} | ({"torchrun": torch} if "torchrun" in peers else {}), []
 
 
-def lack_of_torch(part: str) -> list[Absence]:
-    return [] if _installed_version("torch") else [Absence(part, f"PyTorch is not installed. {_INSTALL_EXTRA}")]
+def halay_alone(name: str, framework: str, ranks: int) -> Contestant:
+    return Contestant(name, Role.HALAY, f"halay.{framework}", (), VERSION, _halay_run(ranks), ranks=ranks)
+
+
+def lack_of(framework: str, part: str) -> list[Absence]:
+    reason = _NO_TENSORFLOW if framework == "tensorflow" else f"PyTorch is not installed. {_INSTALL_EXTRA}"
+    return [] if _installed_version(framework) else [Absence(part, reason)]
 
 
 def _halay_run(ranks: int) -> tuple[str, ...]:
-    return sys.executable, "-m", "halay", "run", "-np", str(ranks)
+    return sys.executable, "-m", "halay", "run", "-H", f"localhost:{ranks}"
 
 
 def _add_tensorflow(
@@ -140,7 +148,7 @@ def _add_tensorflow(
 
     if not (tensorflow := _installed_version("tensorflow")):
         lacking = ["halay.tensorflow", *(["mirrored"] if with_peer else [])]
-        absent += [Absence(key, "TensorFlow is not installed. Run: pip install tensorflow") for key in lacking]
+        absent += [Absence(key, _NO_TENSORFLOW) for key in lacking]
         return
     enter("halay.tensorflow", Role.HALAY, "halay.tensorflow", f"{VERSION}, {tensorflow}, {_installed_version('keras')}")
     if with_peer and _has_only_loopback():

@@ -1,5 +1,6 @@
 """The arithmetic of the benchmark: how long a turn is, and what its timings come to."""
 
+import itertools
 import math
 import statistics
 from collections.abc import Sequence
@@ -25,6 +26,19 @@ class Figure:
 def ratio(numerators: Sequence[float], denominators: Sequence[float]) -> Figure:
     """Divides repeat by repeat, so that a slow spell of the machine cancels out."""
     return Figure.of([above / below for above, below in zip(numerators, denominators, strict=True)])
+
+
+def difference(minuends: Sequence[float], subtrahends: Sequence[float]) -> Figure:
+    return Figure.of([first - second for first, second in zip(minuends, subtrahends, strict=True)])
+
+
+def median_interval(values: Sequence[float]) -> tuple[float, float]:
+    """It holds the true median 19 times in 20, whatever the distribution. Up to 8 values, it is their range."""
+    ordered, count = sorted(values), len(values)
+    # Each value lies below the median as a coin falls heads.
+    chances = itertools.accumulate(math.comb(count, below) / 2**count for below in range(count))
+    left_out = max(0, sum(chance <= 0.025 for chance in chances) - 1)
+    return ordered[left_out], ordered[-1 - left_out]
 
 
 def calls_per_batch(seconds_per_call: float) -> int:

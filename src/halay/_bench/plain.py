@@ -3,18 +3,16 @@
 import json
 import math
 import os
-import subprocess
 import sys
-import tempfile
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from halay._bench.commands import run_to_end
 from halay._bench.contest import rotated
 from halay._bench.figures import Figure, ratio
-from halay._bench.job import ONE_THREAD, JobFailure, end_launcher, failure_with_log
+from halay._bench.job import ONE_THREAD, JobFailure
 
 _ONE_CORE = "plain, 1 thread"
 _STEPS_PER_TURN_SECOND = 500
@@ -74,19 +72,6 @@ def check_losses(name: str, losses: list[float], expected: list[float]) -> None:
 
 def _run(name: str, command: list[str], threads: int, timeout: float) -> Run:
     environment = os.environ | dict.fromkeys(ONE_THREAD, str(threads)) | {"CUDA_VISIBLE_DEVICES": ""}
-    with tempfile.NamedTemporaryFile(prefix="halay-bench-") as log:
-        began = time.monotonic()
-        process = subprocess.Popen(
-            command, env=environment, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=log, process_group=0
-        )
-        try:
-            output = process.communicate(timeout=timeout)[0]
-        except subprocess.TimeoutExpired:
-            raise JobFailure(f"{name} took over {timeout:g} s (raise --timeout if it is just slow)") from None
-        finally:
-            process.terminate()
-            end_launcher(process)
-        if process.returncode:
-            raise failure_with_log(f"{name} exited with code {process.returncode}", Path(log.name))
+    began, ended, output = run_to_end(name, [command], environment, timeout)
     said = json.loads(output)
-    return Run(said["seconds"], time.monotonic() - began, said["losses"])
+    return Run(said["seconds"], ended - began, said["losses"])

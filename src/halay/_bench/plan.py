@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from halay._bench.collectives import EXCHANGES, SHARE_OF_A_TURN, cases
 from halay._bench.contestants import Contestant
 from halay._bench.dtypes import DTYPES
+from halay._bench.scale import LARGEST
 from halay._bench.training import KERAS_MODELS
 
 # Rough figures of a small machine. They serve only to say how long a run will take.
 _SECONDS_FOR_A_BYTE = 3e-9  # in a turn: a few calls, and the check
 _SECONDS_TO_IMPORT = 2.0
+_IMPORTS = {"torch": 1, "tensorflow": 2, "numpy": 0.1}
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,7 @@ class Plan:
     peers: list[str]
     sizes: list[int]
     models: list[str]
+    frameworks: list[str]
     repeats: int
     turn_seconds: float
     timeout: float
@@ -54,6 +57,8 @@ def expected_seconds(plan: Plan, contestants: Sequence[Contestant], cores: int) 
     seconds = {part: each * sum(part in one.parts for one in contestants) for part, each in for_each_contestant.items()}
     on_link = sum(max(plan.turn_seconds, 5 * 8 * size / (plan.link_megabits * 1e6)) for size in plan.link_sizes)
     seconds |= {
+        "startup": (2 * plan.repeats + 1) * start * sum(_IMPORTS[framework] for framework in plan.frameworks),
+        "scale": 12 * start + plan.repeats * (1 + 10 * plan.turn_seconds),
         "torch-distributed": 4 * start + 2 * len(cases([1])) * calls(SHARE_OF_A_TURN) + 5 * training("ddp"),
         "hosts": 8 * start + 3 * (plan.repeats + 1) * on_link + 5 * training("training"),
         "recovery": plan.repeats * 25 * start,
@@ -69,6 +74,7 @@ def memory_needed(plan: Plan) -> int:
         # One contestant holds buffers at a time, and a peer may make two copies.
         "allreduce": 3 * largest,
         "dtypes": 3 * largest,
+        "scale": LARGEST + LARGEST // 4,
         "hosts": 2 * 3 * max(plan.link_sizes),
         # Here all keep an input between their turns, and some an output.
         "collectives": 12 * largest,

@@ -13,7 +13,9 @@ from halay._bench.plain import PlainResult
 from halay._bench.plan import Plan
 from halay._bench.recovery import RecoveryResult
 from halay._bench.results import BackEnds, BetweenHosts, Results
+from halay._bench.scale import ScaleResult
 from halay._bench.sizes import format_size
+from halay._bench.startup import StartupResult
 from halay._bench.tables import Cell, number, table, with_range, with_spread
 from halay._bench.training import STYLES, TrainingResult
 
@@ -39,6 +41,8 @@ def as_text(results: Results) -> str:
         *_exchange_paragraphs(results),
         *_dtype_paragraphs(results.dtypes),
         *_training_paragraphs(results),
+        *_startup_paragraphs(results.startup, plan.ranks),
+        *_scale_paragraphs(results.scale),
         *(_back_end_paragraphs(results.torch_distributed) if results.torch_distributed else []),
         *(_hosts_paragraphs(results.hosts, plan) if results.hosts else []),
         *_recovery_paragraphs(results.recovery),
@@ -124,6 +128,42 @@ def _training_paragraphs(results: Results) -> Iterator[str]:
             remarks = dict.fromkeys(f"{row.contestant} {row.remark}" for row in rows if row.remark)
             yield "\n".join([f"Training {style}.", *remarks])
             yield _training_table(rows)
+
+
+def _startup_paragraphs(rows: Sequence[StartupResult], ranks: int) -> Iterator[str]:
+    def span(median: float, bounds: Sequence[float]) -> str:
+        return f"{median:.2f} ({min(bounds):.2f} to {max(bounds):.2f})"
+
+    if rows:
+        yield (
+            f"Start-up in seconds: {ranks} bare imports at once, and horovodrun with init() and one allreduce.\n"
+            "What it adds is taken within each repeat, with the median's 95% interval, or the range of under 9 repeats."
+        )
+        yield table(
+            (f"{row.framework}: {row.phase}", column, text)
+            for row in rows
+            for column, text in (
+                ("bare", span(row.bare_seconds.median, row.bare_seconds.repeats)),
+                ("horovodrun", span(row.job_seconds.median, row.job_seconds.repeats)),
+                ("added", span(row.added_seconds.median, row.added_interval)),
+            )
+        )
+
+
+def _scale_paragraphs(rows: Sequence[ScaleResult]) -> Iterator[str]:
+    if rows:
+        yield "Halay's growth with the work. Memory is the peak of all ranks together, beyond their tensors."
+        yield table(
+            (f"{row.title}: {' → '.join(row.labels)}", column, text)
+            for row in rows
+            for column, text in (
+                ("milliseconds", " → ".join(with_spread(seconds, 1e3) for seconds in row.seconds)),
+                ("MiB", " → ".join(number(memory / 2**20) for memory in row.memory)),
+                ("work grows", f"{row.work_growth:g}"),
+                ("time grows", with_range(row.time_growth)),
+                ("memory grows", number(row.memory[1] / row.memory[0]) if row.memory[0] else ""),
+            )
+        )
 
 
 def _back_end_paragraphs(results: BackEnds) -> Iterator[str]:

@@ -13,7 +13,9 @@ from halay._bench.losses import Cost, Loss, find_losses
 from halay._bench.plain import PlainResult
 from halay._bench.plan import Plan
 from halay._bench.recovery import RecoveryResult
+from halay._bench.scale import ScaleResult
 from halay._bench.sizes import format_size
+from halay._bench.startup import StartupResult
 from halay._bench.training import STYLES, WRAPPERS, TrainingResult
 
 
@@ -79,6 +81,8 @@ class Results(Measurements):
     plan: Plan
     machine: Machine
     absent: list[Absence]
+    startup: list[StartupResult] = field(default_factory=list)
+    scale: list[ScaleResult] = field(default_factory=list)
     torch_distributed: BackEnds | None = None
     hosts: BetweenHosts | None = None
     recovery: list[RecoveryResult] = field(default_factory=list)
@@ -95,7 +99,9 @@ class Results(Measurements):
         return {name + where: why for where, each in self.contests().items() for name, why in each.failures.items()}
 
     def has_figures(self) -> bool:
-        return any((self.contestants, self.torch_distributed, self.hosts, self.recovery, self.auto))
+        return any(
+            (self.contestants, self.startup, self.scale, self.torch_distributed, self.hosts, self.recovery, self.auto)
+        )
 
     def list_losses(self) -> None:
         for where, contest in self.contests().items():

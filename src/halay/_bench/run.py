@@ -13,7 +13,7 @@ from halay._bench.contestants import (
     TRAINING_PARTS,
     Absence,
     Role,
-    lack_of_torch,
+    lack_of,
     line_up,
     line_up_back_ends,
     line_up_for_recovery,
@@ -28,7 +28,9 @@ from halay._bench.plan import Plan, expected_seconds
 from halay._bench.progress import Progress
 from halay._bench.recovery import measure_recovery
 from halay._bench.results import BackEnds, BetweenHosts, Machine, Measurements, Results
+from halay._bench.scale import growths, measure_growth
 from halay._bench.sizes import format_size
+from halay._bench.startup import measure_startup
 from halay._bench.training import STYLES, WRAPPERS, measure_training
 from halay._config import usable_cores
 
@@ -56,6 +58,8 @@ class _Run:
         if self._results.contestants:
             self._main_contest()
         others = {
+            "startup": self._startup,
+            "scale": self._scale,
             "torch-distributed": self._back_ends,
             "hosts": self._two_hosts,
             "recovery": self._recoveries,
@@ -85,6 +89,31 @@ class _Run:
                     results.training += measure_training(contest, part, model, *self._turns, on_repeat)
                 if part in entered and not models:
                     results.absent.append(Absence(part, "the transformer is PyTorch's. Choose other --models."))
+
+    def _startup(self) -> None:
+        results, plan = self._results, self._plan
+        for framework in plan.frameworks:
+            on_repeat = self._progress.stage("startup", len(plan.frameworks), f"start-up with {framework}")
+            if absent := lack_of(framework, f"start-up with {framework}"):
+                results.absent += absent
+                continue
+            try:
+                results.startup += measure_startup(framework, plan.ranks, plan.repeats, plan.timeout, on_repeat)
+            except JobFailure as failure:
+                results.failures[f"start-up with {framework}"] = str(failure)
+
+    def _scale(self) -> None:
+        results, plan = self._results, self._plan
+        for growth in (every := growths(plan.ranks)):
+            title = f"{growth.title}, from {growth.usual.label} to {growth.large.label}"
+            on_repeat = self._progress.stage("scale", len(every), title)
+            if absent := lack_of(growth.framework, title):
+                results.absent += absent
+                continue
+            try:
+                results.scale.append(measure_growth(growth, *self._turns, plan.timeout, on_repeat))
+            except JobFailure as failure:
+                results.failures[title] = str(failure)
 
     def _back_ends(self) -> None:
         plan, stage = self._plan, self._progress.stage
@@ -151,7 +180,7 @@ class _Run:
 
     def _plain_script(self) -> None:
         results, plan = self._results, self._plan
-        if absent := lack_of_torch("auto"):
+        if absent := lack_of("torch", "auto"):
             results.absent += absent
             return
         on_repeat = self._progress.stage("auto", 1, "a plain script, by itself and with --auto")

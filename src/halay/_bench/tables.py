@@ -8,6 +8,8 @@ Cell = tuple[str, str, str]  # row, column, text
 
 
 def number(value: float) -> str:
+    if 0 < value < 0.1:
+        return f"{value:.2g}"
     return f"{value:,.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"
 
 

@@ -15,6 +15,7 @@ from halay._bench.plan import Plan, memory_needed
 from halay._bench.report import as_json, as_text
 from halay._bench.run import run
 from halay._bench.sizes import parse_size
+from halay._bench.startup import FRAMEWORKS
 from halay._bench.training import MODELS
 from halay._errors import notice
 
@@ -31,6 +32,7 @@ def main(arguments: list[str]) -> int:
         peers=list(PEERS) if options.peers is None else [peer for peer in PEERS if peer in named_peers],
         sizes=options.sizes,
         models=options.models,
+        frameworks=options.frameworks,
         repeats=options.repeats,
         turn_seconds=options.turn_seconds,
         timeout=options.timeout,
@@ -41,7 +43,7 @@ def main(arguments: list[str]) -> int:
     if memory_needed(plan) > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
         parser.error(
             f"the largest collective needs {memory_needed(plan) >> 20:,} MiB, which is more memory than there is. "
-            "Choose smaller --sizes or --link-sizes"
+            "Choose smaller --sizes or --link-sizes, or fewer ranks"
         )
     with _signals_unwind():
         results = run(plan)
@@ -102,6 +104,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--link-sizes", "LIST", _sizes, "4,1MiB,64MiB", "bytes in an allreduce between hosts")
     add("--link-mbit", "N", _at_least(1), "1000", "the rate of the link between the hosts, in Mbit/s")
     add("--models", "LIST", _some_of(MODELS), ",".join(MODELS), "models to train")
+    add("--frameworks", "LIST", _some_of(FRAMEWORKS), "torch,numpy", f"for startup, of {', '.join(FRAMEWORKS)}")
     add("--repeats", "N", _at_least(1), "7", "turns that each contestant gets at each size and model")
     add("--turn-seconds", "SECONDS", _seconds, "0.2", "about how long a turn's timed part lasts")
     add("--timeout", "SECONDS", _seconds, "120", "how long a contestant may take to start, or for a turn")

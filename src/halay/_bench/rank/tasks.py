@@ -12,6 +12,7 @@ from halay._bench.rank.allreduce import time_allreduce
 from halay._bench.rank.backends import Backend
 from halay._bench.rank.blocks import Blocks
 from halay._bench.rank.exchanges import TimedExchange
+from halay._bench.rank.loads import Load
 from halay._bench.rank.lockstep import Meeting
 
 # Each takes the job's folder. Ranks on several hosts share none.
@@ -45,6 +46,7 @@ class Tasks:
 
     _blocks: Blocks
     _call: Timed
+    _load: Load
 
     def __init__(self, backend: Backend, lockstep: Meeting) -> None:
         self._backend = backend
@@ -66,6 +68,13 @@ class Tasks:
         from halay._bench.rank.collectives import TimedCall
 
         self._call = TimedCall(name, size, self._backend.rank, self._backend.size, self._lockstep)
+
+    def prepare_load(self, way: str, amount: int) -> None:
+        assert isinstance(self._backend, backends.HorovodApi)
+        self._call = self._load = Load(way, amount, self._backend, self._lockstep)
+
+    def conclude_load(self) -> int:
+        return self._load.conclude()
 
     def time_prepared(self, calls: int, batches: int) -> list[float]:
         return self._call.time(calls, batches)
