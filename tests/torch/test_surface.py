@@ -60,7 +60,7 @@ PARAMETERS = dict.fromkeys(WITHOUT_PARAMETERS.split(), "") | {
     "synchronize": "handle",
 }
 ADDED_NAMES = {"MismatchError", "is_homogeneous"}
-ADDED_PARAMETERS = {"allgather_object": ["process_set"]}
+ADDED_PARAMETERS = {"allgather_object": ["process_set"], "DistributedOptimizer": ["shard"]}
 ADDED_CALLS = {
     name + form: parameters
     for form in ("", "_async")

@@ -15,7 +15,7 @@ from halay._api.objects import broadcast_object
 from halay._api.signatures import describe_tensors
 from halay._request import Kind, Request, Signature
 from halay._runtime.process_sets import engine_of, global_process_set
-from halay.torch._optimizer import parameter_names
+from halay.torch._optimizer import parameter_names, unshard
 from halay.torch._placeholders import add_placeholder, drop_before_step
 from halay.torch._tensors import adapter
 
@@ -48,6 +48,7 @@ def broadcast_optimizer_state(optimizer: Optimizer, root_rank: int, model: torch
     outline = b""
     if is_root:
         with calls.Preparing(Kind.ALLGATHER, "optimizer state", global_process_set):
+            unshard(optimizer)
             outline = _dump_outline((dict(optimizer.state), groups), parameters, tensors)
     outline = broadcast_object(outline, root_rank, "optimizer state")
     if not is_root:
@@ -55,6 +56,7 @@ def broadcast_optimizer_state(optimizer: Optimizer, root_rank: int, model: torch
     calls.broadcast(adapter, tensors, True, "optimizer state", root_rank, global_process_set).run()
     if not is_root:
         # Not load_state_dict: it casts the state to the parameters' dtype, and the root's would stay as it is.
+        unshard(optimizer, keeps_state=False)
         optimizer.state.clear()
         optimizer.state.update(state)
         for parameter in parameters:

@@ -14,10 +14,15 @@ except ModuleNotFoundError as error:
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
+_TAKEN_OVER = "by Halay"
+
 BatchNorm = torch.nn.modules.batchnorm._BatchNorm
 
 # Tells one call of backward() from another. A later call has a higher number, and outside any it is -1.
 current_backward: Callable[[], int] = torch._C._current_graph_task_id
+
+# Inside it, torch's functions don't ask a subclass's `__torch_function__`.
+as_plain_tensors: Callable[[], contextlib.AbstractContextManager[object]] = torch._C.DisableTorchFunctionSubclass
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -106,6 +111,14 @@ def reattach_scheduler(optimizer: torch.optim.Optimizer) -> None:
 
     vars(step).update(vars(watcher))
     vars(optimizer)["step"] = step
+
+
+def take_over_unscaling(optimizer: torch.optim.Optimizer, is_wanted: bool) -> None:
+    """A GradScaler then calls step() even after an overflow, with `found_inf` and `grad_scale` on the optimizer."""
+    if is_wanted and not getattr(optimizer, "_step_supports_amp_scaling", False):
+        vars(optimizer)["_step_supports_amp_scaling"] = _TAKEN_OVER
+    elif not is_wanted and vars(optimizer).get("_step_supports_amp_scaling") == _TAKEN_OVER:
+        del vars(optimizer)["_step_supports_amp_scaling"]
 
 
 def forget_unscaling(scaler: object) -> None:

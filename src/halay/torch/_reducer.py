@@ -90,7 +90,7 @@ class Reducer:
         self._size = 1
 
     @property
-    def _label(self) -> str:
+    def label(self) -> str:
         return f"gradients of optimizer {self.number}"
 
     @property
@@ -116,7 +116,7 @@ class Reducer:
         self._is_in_step = True
         if is_due and current.session is not None and not current.is_forked:
             try:
-                self._reduce(yields=True)
+                self._reduce_after_backward()
             except HorovodInternalError as error:
                 self._error = error  # Scripts expect it from step() or synchronize().
 
@@ -127,16 +127,22 @@ class Reducer:
             raise error
 
     def ensure_reduced(self, optimizer_number: int) -> None:
+        if self.needs_reduction(optimizer_number):
+            self._reduce(yields=False)
+
+    def needs_reduction(self, optimizer_number: int) -> bool:
         self.raise_delayed_error()
         if self._stepped_by not in (None, optimizer_number):
             self._carry.apply()  # Two optimizers step with the same gradients, which must not be summed twice.
-        if self._reduced is None or self._were_gradients_replaced(self._reduced):
-            self._reduce(yields=False)
+        return self._reduced is None or self._were_gradients_replaced(self._reduced)
 
     def stepped(self, optimizer_number: int) -> None:
         self._reduced = None
         self._stepped_by = optimizer_number
         self._has_reduced_this_step = self._is_in_step = False
+
+    def clearing(self) -> None:
+        """The gradients are about to be zeroed or dropped."""
 
     def cleared(self) -> None:
         # The step is not over: if only this rank drops it, the next reduction must not pair with the others'.
@@ -191,11 +197,17 @@ class Reducer:
         self._stepped_by = self._error = self._overlap = None
 
     def _is_linear(self) -> bool:
-        """A minimum or a product cannot be taken in instalments, so those wait for the step."""
+        """A minimum or a product cannot be taken in instalments, so those wait for the step, as Adasum does."""
         return self.reduction.op in (ReduceOp.Average, ReduceOp.Sum)
 
     def _is_this_pass_due(self) -> bool:
         return self._passes + 1 >= self.passes_per_step and self._is_linear() and self._error is None
+
+    def _find_overlap(self) -> Overlap | None:
+        return overlap_for(self.reduction, self.label)
+
+    def _reduce_after_backward(self) -> None:
+        self._reduce(yields=True)
 
     def _hook(self, parameter: Tensor) -> None:
         hook = functools.partial(Reducer._on_gradient, weakref.ref(self))
@@ -235,7 +247,7 @@ class Reducer:
             self._follow_session()
             self._reduced = None
             listen(self)
-            overlap = overlap_for(self.reduction, self._label) if self._is_this_pass_due() else None
+            overlap = self._find_overlap() if self._is_this_pass_due() else None
             self._overlap = overlap if overlap is not None and overlap.is_active else None
         if self._overlap is not None:
             self._overlap.note_gradient(self._name_by_id[id(parameter)], self._adopted, self.reduction)
@@ -263,11 +275,11 @@ class Reducer:
         if not self._parameters or not self.reduction.is_needed():
             self._passes = 0
             return
-        overlap = overlap_for(self.reduction, self._label)
+        overlap = self._find_overlap()
         note = _FURTHER if self._has_reduced_this_step else _FIRST
         try:
             contributors = reduce_gradients(
-                self._parameters, self._names, self.reduction, self._label, note, yields, overlap
+                self._parameters, self._names, self.reduction, self.label, note, yields, overlap
             )
         except Exception:
             self.realign()  # It failed on every rank.

@@ -13,7 +13,7 @@ from torch.nn.parameter import is_lazy
 from halay._elastic.parts import Part, key_misfit, shape_misfit
 from halay.torch._broadcast_state import lay_out_like
 from halay.torch._compat import forget_unscaling, layer_versions
-from halay.torch._optimizer import parameter_names, reducer_of, restart
+from halay.torch._optimizer import holds_share, parameter_names, reducer_of, restart
 from halay.torch._reducer import Unfinished
 from halay.torch.elastic._snapshots import freeze, shape_of, thaw
 
@@ -99,6 +99,9 @@ class OptimizerPart(TorchPart):
         self.adapt(snapshot)
 
     def adapt(self, snapshot: Any) -> None:
+        if holds_share(self.live):  # On rank 0. The others have loaded the whole state, which all cut anew.
+            self.apply(snapshot)
+            return
         step = snapshot["unfinished"]
         restart(self.live, snapshot["number"], step and Unfinished(**thaw(step)))
 

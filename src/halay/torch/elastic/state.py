@@ -8,7 +8,7 @@ import torch
 from halay._elastic.object_state import ObjectState
 from halay._errors import HostsUpdatedInterrupt
 from halay._runtime import current
-from halay.torch._optimizer import reducer_of, retire
+from halay.torch._optimizer import is_sharded, reducer_of, retire, unshard
 from halay.torch._reducer import Reducer
 from halay.torch.elastic._handlers import (
     ModelStateHandler,
@@ -72,6 +72,7 @@ class TorchState(ObjectState):
             super().check_host_updates()
         except HostsUpdatedInterrupt:
             self._even_out_gradients()
+            self._gather_shares()
             raise
 
     def save(self) -> None:
@@ -120,11 +121,21 @@ class TorchState(ObjectState):
                 if any(post and post[index] for post in posts):
                     reducer.even_out()
 
+    def _gather_shares(self) -> None:
+        """Before a worker leaves with its share of a sharded optimizer's state."""
+        if sharded := list(filter(is_sharded, self._objects())):
+            for optimizer in sharded:
+                unshard(optimizer)
+            current.require_member().agree("state.commit()", "gathered the optimizers' shares")
+
     def _reducers(self) -> list[Reducer]:
-        """In the same order on every rank."""
+        return list(dict.fromkeys(filter(None, map(reducer_of, self._objects()))))
+
+    def _objects(self) -> list[Any]:
+        """Those that may be optimizers, in the same order on every rank."""
         objects = {name: part.live for name, part in self._parts.items() if isinstance(part, OptimizerPart)}
         objects |= {name: handler.value for name, handler in self._handlers.items()}
-        return list(dict.fromkeys(filter(None, (reducer_of(objects[name]) for name in sorted(objects)))))
+        return [objects[name] for name in sorted(objects)]
 
     def _find_parts(self) -> None:
         self._parts = dict(self._parts_in({name: getattr(self, name) for name in self._names}))
