@@ -1,6 +1,7 @@
 """Every setting that a rank takes from its environment."""
 
 import enum
+import json
 import math
 import os
 import socket
@@ -11,6 +12,10 @@ from pathlib import Path
 RENDEZVOUS_VARIABLE = "HALAY_RENDEZVOUS"
 SECRET_VARIABLE = "HALAY_SECRET"
 WORKER_VARIABLE = "HALAY_WORKER"
+# What the launcher collects for the timeline and for --profile, and the descriptor and inode of the pipe to it.
+COLLECTED_VARIABLE = "HALAY_COLLECTED"
+COLLECTOR_VARIABLE = "HALAY_COLLECTOR"
+TIMELINE_VARIABLE = "HOROVOD_TIMELINE"
 # On every node of a cluster that Halay has made.
 CLUSTER_VARIABLE = "HALAY_CLUSTER"
 CLUSTER_HOSTFILE = "/etc/mpi/hostfile"
@@ -68,6 +73,26 @@ class Checkpointing:
     seconds: float  # The least time between two writes. With 0, each commit is written unless a write is under way.
 
 
+@dataclass(frozen=True)
+class Timing:
+    """What is recorded of the calls."""
+
+    timeline: str = ""
+    marks_cycles: bool = False
+    attempt: int = 0  # How often the job has been restarted.
+    pipe: tuple[int, ...] = ()
+    # The rest is what the launcher collects.
+    profiles: bool = False
+    launchers_timeline: str = ""
+    origin: float = 0.0
+    is_under_mpirun: bool = False
+
+    @property
+    def timeline_path(self) -> str:
+        """Empty if the script is to name it."""
+        return "" if self.timeline == "DYNAMIC" else self.timeline
+
+
 class Mode(enum.StrEnum):
     """How a plain script is distributed. The value is its flag, without the hyphens."""
 
@@ -121,6 +146,7 @@ class Settings:
     # Only in an elastic job: this process's number for life, and how often the job has dealt out ranks.
     worker: int | None = None
     generation: int = 0
+    timing: Timing = Timing()
 
 
 def read_settings(environment: Mapping[str, str] = os.environ, *, has_communicator: bool = False) -> Settings:
@@ -157,6 +183,18 @@ def read_settings(environment: Mapping[str, str] = os.environ, *, has_communicat
             or name == RAY_JOB_VARIABLE
         },
         worker=int(environment[WORKER_VARIABLE]) if is_ours and environment.get(WORKER_VARIABLE) else None,
+        timing=read_timing(environment),
+    )
+
+
+def read_timing(environment: Mapping[str, str]) -> Timing:
+    attempt = environment.get("TORCHELASTIC_RESTART_COUNT", "")
+    return Timing(
+        environment.get(TIMELINE_VARIABLE, ""),
+        environment.get("HOROVOD_TIMELINE_MARK_CYCLES", "").lower() not in ("", "0", "false"),
+        int(attempt) if attempt.isdecimal() else 0,
+        tuple(map(int, _items(environment.get(COLLECTOR_VARIABLE, "")))),
+        **json.loads(environment.get(COLLECTED_VARIABLE) or "{}"),
     )
 
 

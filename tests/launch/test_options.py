@@ -69,16 +69,15 @@ def test_bad_jobs_are_refused(line, message):
         job_for(line)
 
 
-@pytest.mark.parametrize(
-    "flag",
-    [
-        "--jsrun",
-        "--timeline-filename f",
-    ],
-)
-def test_missing_features_are_refused_by_name(flag):
-    with pytest.raises(NotSupportedError, match=f"{flag.split()[0]}.*not supported yet"):
-        job_for(f"-np 2 {flag} x")
+def test_a_missing_feature_is_refused_by_name():
+    with pytest.raises(NotSupportedError, match="--jsrun.*not supported yet"):
+        job_for("-np 2 --jsrun x")
+
+
+def test_marks_without_a_timeline_get_a_notice():
+    assert job_for("-np 2 --timeline-mark-cycles x")[1] == [
+        "ignoring --timeline-mark-cycles: there is no --timeline-filename."
+    ]
 
 
 def test_what_has_no_effect_gets_one_line_for_each_reason():
@@ -90,7 +89,6 @@ def test_what_has_no_effect_gets_one_line_for_each_reason():
     assert [text.partition(":")[0] for text in notices] == [
         "ignoring --tcp, --mpi-args",
         "ignoring --cycle-time-ms, HOROVOD_AUTOTUNE",
-        "ignoring HOROVOD_TIMELINE",
         "ignoring HOROVOD_TYPO",
     ]
 
@@ -139,7 +137,7 @@ def test_config_file_lies_beneath_the_flags(tmp_path):
     ("text", "message"),
     [
         ("controller: ring", "takes gloo or mpi"),
-        ("timeline: {filename: t.json}", "timeline.filename in .*not supported yet"),
+        ("timeline: {mark_cycles: 3}", "timeline.mark_cycles in .* takes true or false"),
         ("stall_check: {warning_time_seconds: -1}", "warning_time_seconds in .* takes a number"),
         ("stall_check: {enabled: maybe}", "takes true or false"),
         ("[1, 2]", "must hold sections"),

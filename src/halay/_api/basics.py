@@ -2,6 +2,7 @@
 
 import importlib.util
 import operator
+import os
 import sys
 
 from halay._errors import HorovodInternalError, MismatchError
@@ -79,13 +80,26 @@ def join(device: int = -1) -> int:
 
 
 def start_timeline(file_path: str, mark_cycles: bool = False) -> None:
-    """Not supported yet."""
-    raise NotImplementedError("The timeline is not supported yet. Remove the call to start_timeline().")
+    """Write the calls of all ranks to a trace on rank 0's host, in place of any that is being written.
+
+    Rank 0's arguments count. Every rank must make the first call, unless HOROVOD_TIMELINE is set, as to DYNAMIC.
+    """
+    from halay._runtime import timing
+
+    session, path = current.require_member(), os.fsdecode(file_path)
+    if not path or "\0" in path:
+        raise ValueError(f"start_timeline() needs the name of a file, not {file_path!r}.")
+    if not timing.has_timeline():
+        session.begin_timing("start_timeline(), which every rank must call unless HOROVOD_TIMELINE=DYNAMIC", True)
+    timing.start(path, bool(mark_cycles))
 
 
 def stop_timeline() -> None:
-    """Not supported yet."""
-    raise NotImplementedError("The timeline is not supported yet. Remove the call to stop_timeline().")
+    """End the timeline, if there is one. On rank 0 it returns once the calls of all ranks are written."""
+    from halay._runtime import timing
+
+    current.require_member()
+    timing.stop()
 
 
 def mpi_built() -> bool:

@@ -53,6 +53,10 @@ output:
   --output-filename DIR     also write DIR/rank.N/stdout and DIR/rank.N/stderr
   -prefix-timestamp         put the time before each line
   --verbose                 show each rank's process id, threads and exit
+where the time goes:
+  --profile                 end with each rank's computing and waiting
+  --timeline-filename FILE  write all ranks' calls, for ui.perfetto.dev
+  --timeline-mark-cycles    mark each round in that file
 time limits, in seconds:
   --start-timeout S         fail if a host or init() takes this long
   --gloo-timeout-seconds S  how long a host may be unreachable

@@ -12,6 +12,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 from halay import _native
 from halay._config import THREAD_NAME
@@ -26,6 +27,9 @@ from halay._plan.members import Members
 from halay._request import Memory, TensorSpec
 from halay._transport import rehearsal
 from halay._transport.interface import Cause, Transport
+
+if TYPE_CHECKING:
+    from halay._timing.recorder import Recorder
 
 OnDone = Callable[[Delivery], None]
 
@@ -54,7 +58,9 @@ class Courier:
         stalls: StallWatch,
         stopwatch: Stopwatch,
         report_loss: Callable[[int | None], None],
+        find_recorder: "Callable[[], Recorder | None]",
     ) -> None:
+        self._find_recorder = find_recorder
         self._members, self._me, self._switch, self._transport = members, me, switch, transport
         self._stalls, self._stopwatch, self._report_loss = stalls, stopwatch, report_loss
         self._room = Mailroom(members, me, switch.dial)
@@ -78,7 +84,8 @@ class Courier:
         self, member: int, tag: int, spec: TensorSpec, source: Memory, owner: object, on_done: OnDone | None = None
     ) -> Delivery:
         """`owner` keeps the memory alive. `on_done` is called once, from any thread, and may make further calls."""
-        return self._post(Delivery(True, self._members, member, tag, spec, source, owner, on_done), self._room.send)
+        delivery = Delivery(True, self._members, member, tag, spec, source, owner, on_done)
+        return self._post(delivery, spec, self._room.send)
 
     def receive(
         self,
@@ -90,14 +97,19 @@ class Courier:
         on_done: OnDone | None = None,
     ) -> Delivery:
         """From any member, if none is named."""
-        return self._post(Delivery(False, self._members, member, tag, spec, target, owner, on_done), self._room.receive)
+        delivery = Delivery(False, self._members, member, tag, spec, target, owner, on_done)
+        return self._post(delivery, spec, self._room.receive)
 
     def wait(self, delivery: Delivery, seconds: float | None = None) -> None:
         """Raises its error, or TimeoutError if it is still pending after `seconds`."""
         if not delivery.is_done:
             self._check_caller()
             try:
-                self._stopwatch.time(delivery, self._attend, delivery, math.inf if seconds is None else seconds)
+                limit = math.inf if seconds is None else seconds
+                if delivery.recorder is None:
+                    self._stopwatch.time(delivery, self._attend, delivery, limit)
+                else:
+                    delivery.recorder.block(self._stopwatch.time, delivery, self._attend, delivery, limit)
             except BaseException as error:
                 self._give_up(error)
                 raise
@@ -149,10 +161,14 @@ class Courier:
             if self._callback_thread and self._callback_thread is not threading.current_thread():
                 self._callback_thread.join(_CLOSE_SECONDS)
 
-    def _post(self, delivery: Delivery, start: Callable[[Delivery], None]) -> Delivery:
+    def _post(self, delivery: Delivery, spec: TensorSpec, start: Callable[[Delivery], None]) -> Delivery:
         if isinstance(self._transport, rehearsal.Rehearsal):
             rehearsal.refuse(str(delivery))
         self._check_caller()
+        if (recorder := self._find_recorder()) is not None:
+            peer = None if delivery.member is None else self._members.ranks[delivery.member]
+            recorder.begin_message(delivery, delivery.is_send, spec, peer, delivery.tag, delivery.on_done is not None)
+            delivery.recorder = recorder
         try:
             with self._lock:
                 self._room.pending[delivery] = None

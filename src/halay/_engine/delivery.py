@@ -3,17 +3,21 @@
 import math
 import time
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from halay._errors import HorovodInternalError
 from halay._plan.members import Members
 from halay._request import Memory, TensorSpec
 from halay._transport.link import pack_dtype
 
+if TYPE_CHECKING:
+    from halay._timing.recorder import Recorder
+
 
 class Delivery:
     __slots__ = (
         "began", "count", "culprit", "dtype", "error", "is_done", "is_send", "member", "members", "memory", "on_done",
-        "owner", "size", "tag",
+        "owner", "recorder", "size", "tag",
     )  # fmt: skip
 
     def __init__(
@@ -45,6 +49,7 @@ class Delivery:
         self.error: HorovodInternalError | None = None
         # The member whose fault caused the error.
         self.culprit: int | None = None
+        self.recorder: Recorder | None = None
 
     def __str__(self) -> str:
         peer = "any rank" if self.member is None else f"rank {self.members.ranks[self.member]}"

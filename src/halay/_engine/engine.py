@@ -10,7 +10,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from halay._config import THREAD_NAME, Patience
 from halay._diagnosis.account import Call
@@ -29,6 +29,9 @@ from halay._plan.members import Members, describe_call
 from halay._plan.posts import Announcement, Stance
 from halay._request import Addresses, Kind, Label, Payloads, Request, Signature, pack_counts, unpack_counts
 from halay._transport.interface import Cause, Fault, OnWait, Transport
+
+if TYPE_CHECKING:
+    from halay._timing.recorder import Recorder
 
 _Result = TypeVar("_Result")
 
@@ -57,6 +60,9 @@ class Engine:
         # How many calls of `join` have returned.
         self.joins = 0
         self.calls = 0  # Of any kind, for `halay status`.
+        # None unless the timeline or --profile is on. Any thread may change it.
+        self.recorder: Recorder | None = None
+        self.address = address
         self._on_lost_rank = on_lost_rank
         self._transport = connect(self._check_for_stall)
         self._wheel = wheel = Wheel()
@@ -65,7 +71,9 @@ class Engine:
         self._rounds = Rounds(self._transport, self._executor, members, me)
         self.stalls = StallWatch(patience, members, me)
         self.stopwatch = Stopwatch(self._transport)
-        self.courier = Courier(members, me, switch, self._transport, self.stalls, self.stopwatch, self._report_loss)
+        self.courier = Courier(
+            members, me, switch, self._transport, self.stalls, self.stopwatch, self._report_loss, self._find_recorder
+        )
         self._turns = Turns(self._transport, self.stalls, members.ranks)
         self._names_in_flight: dict[tuple[Kind, Label | None], Operation] = {}
         self._progress: list[threading.Thread] = []
@@ -75,6 +83,9 @@ class Engine:
         self, signature: Signature, name: str | None, sources: Addresses, targets: Addresses, owner: object
     ) -> None:
         """As `run`, but with the agreement and the reduction in one native call. For host memory only."""
+        if self.recorder is not None:  # Only the two steps tell waiting from moving.
+            self.run(Request(signature, name, sources, targets, owner=owner))
+            return
         label = next(self._rounds.numbers) if name is None else self._check_name(signature, name)
         arguments = (signature.layouts, sources, targets, signature.digest, label)
         self.calls += 1
@@ -84,10 +95,9 @@ class Engine:
     def run(self, request: Request, yields: bool = False) -> Payloads | None:
         """Block until the request is done. Returns the members' payloads, or None if it yielded."""
         label = self._label(request)
-        if request.signature.devices:
-            return self._run_on_device(label, request, yields)
-        payloads = self._try_directly(request.signature, label, self._agree_and_run, (request, label))
-        return payloads or self._run_in_rounds(label, request, yields)
+        if (recorder := self.recorder) is not None:
+            return _record(recorder, self._run, label, request, yields)
+        return self._run(label, request, yields)
 
     def barrier(self) -> None:
         self.run(Request(_BARRIER))
@@ -98,7 +108,11 @@ class Engine:
         self._refuse_reentry()
         with self._aborting():  # What it launches for the others must come after its own calls.
             launch_order.leave(self._turns.take(_JOIN, None))
-        payloads = self._run_in_rounds(None, Request(_JOIN, payload=pack_counts([time.time_ns()]))) or ()
+        request = Request(_JOIN, payload=pack_counts([time.time_ns()]))
+        if (recorder := self.recorder) is not None:
+            payloads = _record(recorder, self._run_in_rounds, None, request, False) or ()
+        else:
+            payloads = self._run_in_rounds(None, request) or ()
         self.joins += 1
         return max(zip(map(unpack_counts, payloads), self.members.ranks, strict=True))[1]
 
@@ -119,6 +133,9 @@ class Engine:
                 self._devices.hand_over(request)
         operation = Operation(Announcement(label, request.signature, request.payload), request, on_done)
         operation.is_watched, operation.is_deferred = is_watched, is_deferred
+        if (recorder := self.recorder) is not None:
+            recorder.begin(request, label, has_callback=on_done is not None and not is_deferred)
+            operation.recorder = recorder
         if request.name is not None:
             self._names_in_flight[request.signature.kind, label] = operation
         if request.handover is None:
@@ -147,9 +164,10 @@ class Engine:
         if not operation.is_done:
             self._refuse_reentry()
             with self._aborting():
-                if (turn := operation.turn) is not None:
-                    self.stopwatch.time(operation, self._turns.wait_for, turn)
-                self.stopwatch.time(operation, self._serve, lambda: operation.is_done)
+                if (recorder := self.recorder) is not None:
+                    recorder.block(self._await, operation)
+                else:
+                    self._await(operation)
         self.poll(operation)
         if operation.error is not None:
             self._report_loss(operation.culprit)
@@ -183,6 +201,20 @@ class Engine:
                     thread.join(_CLOSE_SECONDS)
             self._devices.wait_until_ended()
         self._transport.close()
+
+    def _find_recorder(self) -> "Recorder | None":
+        return self.recorder
+
+    def _run(self, label: Label | None, request: Request, yields: bool) -> Payloads | None:
+        if request.signature.devices:
+            return self._run_on_device(label, request, yields)
+        payloads = self._try_directly(request.signature, label, self._agree_and_run, (request, label))
+        return payloads or self._run_in_rounds(label, request, yields)
+
+    def _await(self, operation: Operation) -> None:
+        if (turn := operation.turn) is not None:
+            self.stopwatch.time(operation, self._turns.wait_for, turn)
+        self.stopwatch.time(operation, self._serve, lambda: operation.is_done)
 
     def _label(self, request: Request) -> Label | None:
         self.calls += 1
@@ -226,7 +258,12 @@ class Engine:
     def _agree_and_run(self, request: Request, label: Label | None) -> Payloads | None:
         payloads = self._transport.agree(request.signature.digest, 0 if label is None else label, request.payload)
         if payloads is not None:
-            self._executor.run(Agreed(request.signature, payloads, request))
+            agreed = Agreed(request.signature, payloads, request)
+            if (recorder := self.recorder) is not None:
+                recorder.mark_round()
+                recorder.move([agreed], self._executor.run, agreed)
+            else:
+                self._executor.run(agreed)
         return payloads
 
     def _run_on_device(self, label: Label | None, request: Request, yields: bool) -> Payloads | None:
@@ -293,7 +330,7 @@ class Engine:
 
     def _take_turn(self) -> None:
         try:
-            self._rounds.take_turn()
+            self._rounds.take_turn(self._find_recorder)
         except Fault as fault:
             self._rounds.fail_all(functools.partial(self._explain, fault), culprit=fault.args[1])
         except BaseException as error:
@@ -347,6 +384,23 @@ class Engine:
         except StallError:
             self._transport.abort(Cause.STALLED)
             raise
+
+
+def _record(
+    recorder: "Recorder",
+    run: Callable[[Label | None, Request, bool], Payloads | None],
+    label: Label | None,
+    request: Request,
+    yields: bool,
+) -> Payloads | None:
+    try:
+        recorder.begin(request, label)
+        payloads = recorder.block(run, label, request, yields)
+    except BaseException as error:
+        recorder.end(request, error)
+        raise
+    recorder.end(request)
+    return payloads
 
 
 def _is_only_thread() -> bool:

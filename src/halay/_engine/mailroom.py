@@ -44,6 +44,7 @@ class _Inbox:
         self.head: tuple[int, int, bytes, int, int] | None = None
         self.taker: Delivery | np.ndarray | None = None
         self.read = 0
+        self.taken_at = 0  # In nanoseconds, and only for a receive that is recorded.
         # An answer that the link had no room for, how much of it is written, and what is to follow it.
         self.owed: tuple[bytes, int, Callable[[], None]] | None = None
         self.answers = 0
@@ -161,8 +162,11 @@ class Mailroom:
         """Those of the member's messages that wait for a receive."""
         return sorted(tag for tag, messages in self._held.items() if any(member in (None, m.member) for m in messages))
 
-    def finish(self, delivery: Delivery, error: HorovodInternalError | None = None) -> None:
+    def finish(self, delivery: Delivery, error: HorovodInternalError | None = None, nanoseconds: int = 0) -> None:
+        """`nanoseconds` is how long the receiver took to read the body, if it has measured that."""
         if not delivery.is_done:
+            if delivery.recorder is not None:
+                delivery.recorder.end(delivery, error, None if error else nanoseconds / 1e9)
             delivery.error, delivery.owner = error, None
             delivery.is_done = True
             self.pending.pop(delivery, None)
@@ -211,14 +215,14 @@ class Mailroom:
 
     def _hear(self, outbox: _Outbox, pipe: _native.Pipe, to_the_end: bool = False) -> None:
         while (outbox.unanswered or to_the_end) and (head := pipe.read_head()):
-            count, _, dtype, _, _ = HEAD.unpack(head)
+            count, _, dtype, nanoseconds, _ = HEAD.unpack(head)
             if count < 0:
                 outbox.goodbye = -count
                 return
             outbox.answers += 1
             send = outbox.unanswered.popleft()
             fits = count == send.count and dtype == send.dtype
-            self.finish(send, None if fits else self._mismatch(send, count, dtype))
+            self.finish(send, None if fits else self._mismatch(send, count, dtype), nanoseconds)
 
     def _pull(self, inbox: _Inbox, lingers: bool, to_the_end: bool = False) -> None:
         pipe, member = inbox.link.pipe, inbox.link.member
@@ -239,6 +243,8 @@ class Mailroom:
                     if not to_the_end and not self._must_hold(inbox, answers_seen):
                         return
                     taker = np.empty(size, np.uint8)
+                elif taker.recorder is not None:
+                    inbox.taken_at = time.monotonic_ns()
                 inbox.taker = taker
             if isinstance(taker, Delivery):
                 fits = count == taker.count and dtype == taker.dtype and size == taker.size
@@ -251,7 +257,8 @@ class Mailroom:
             inbox.head, inbox.taker, inbox.read = None, None, 0
             if isinstance(taker, Delivery):
                 error = None if fits else self._mismatch(taker, count, dtype)
-                self._answer(inbox, taker.count, taker.dtype, partial(self.finish, taker, error))
+                took = 0 if taker.recorder is None else time.monotonic_ns() - inbox.taken_at
+                self._answer(inbox, taker.count, taker.dtype, partial(self.finish, taker, error, took), took)
             else:
                 held = _Held(member, count, dtype, taker)
                 if receive := self._claim(member, tag):  # It was posted meanwhile.
@@ -259,10 +266,10 @@ class Mailroom:
                 else:
                     self._answer(inbox, count, dtype, partial(self._hold, held, tag))
 
-    def _answer(self, inbox: _Inbox, count: int, dtype: bytes, then: Callable[[], None]) -> None:
+    def _answer(self, inbox: _Inbox, count: int, dtype: bytes, then: Callable[[], None], nanoseconds: int = 0) -> None:
         """A receive ends only after its answer is written, so that the receiver may exit at once."""
         inbox.answers += 1
-        self._write_answer(inbox, HEAD.pack(count, 0, dtype, 0, 0), 0, then)
+        self._write_answer(inbox, HEAD.pack(count, 0, dtype, nanoseconds, 0), 0, then)
 
     def _write_answer(self, inbox: _Inbox, head: bytes, written: int, then: Callable[[], None]) -> None:
         written = inbox.link.pipe.write(head, None, 0, written, False)

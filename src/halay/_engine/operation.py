@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from halay._engine.launch_order import Turn
 from halay._errors import HorovodInternalError
@@ -9,11 +10,14 @@ from halay._plan.members import describe_call
 from halay._plan.posts import Announcement
 from halay._request import Payloads, Request
 
+if TYPE_CHECKING:
+    from halay._timing.recorder import Recorder
+
 
 class Operation:
     __slots__ = (
         "announcement", "began", "culprit", "error", "handover", "is_deferred", "is_done", "is_watched", "on_done",
-        "payloads", "request", "turn",
+        "payloads", "recorder", "request", "turn",
     )  # fmt: skip
 
     def __init__(
@@ -36,10 +40,14 @@ class Operation:
         self.culprit: int | None = None
         # Stays None if the request fails or is withdrawn.
         self.payloads: Payloads | None = None
+        # Only for an asynchronous request, whose caller is not there when it ends.
+        self.recorder: Recorder | None = None
 
     def __str__(self) -> str:
         return describe_call(self.announcement.signature, self.announcement.label)
 
     def finish(self, payloads: Payloads | None = None, error: HorovodInternalError | None = None) -> None:
+        if self.recorder is not None:
+            self.recorder.end(self.request, error)
         self.payloads, self.error, self.request = payloads, error, None
         self.is_done = True

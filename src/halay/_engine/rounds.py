@@ -3,6 +3,7 @@
 import itertools
 from collections import deque
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from halay._engine.execute import Agreed, Executor
 from halay._engine.launch_order import launch_order
@@ -12,6 +13,9 @@ from halay._plan.matcher import Matcher, Verdict
 from halay._plan.members import Members
 from halay._plan.posts import Key, decode_post, encode_post
 from halay._transport.interface import Transport
+
+if TYPE_CHECKING:
+    from halay._timing.recorder import Recorder
 
 
 class Rounds:
@@ -35,7 +39,7 @@ class Rounds:
         self._queued.append(operation)
         self._transport.wake()
 
-    def take_turn(self) -> None:
+    def take_turn(self, find_recorder: "Callable[[], Recorder | None]") -> None:
         """Take part in one round, and run what it matches."""
         # Only new requests open a round. Without any, wait for a peer's and answer with an empty post.
         if not self._queued and not self._transport.listen():
@@ -48,6 +52,8 @@ class Rounds:
         posts = self._transport.exchange(own_post)
         decoded = {post: announcements if post == own_post else decode_post(post) for post in set(posts)}
 
+        if (recorder := find_recorder()) is not None:
+            recorder.mark_round()
         decided, agreed = [], []
         for match in self._matcher.advance([decoded[post] for post in posts]):
             request = None
@@ -59,7 +65,10 @@ class Rounds:
                 request = operation.request
             if match.verdict is Verdict.RUN:
                 agreed.append(Agreed(match.signature, match.payloads, request))
-        self._executor.run_all(agreed)
+        if recorder is not None and agreed:
+            recorder.move(agreed, self._executor.run_all, agreed)
+        else:
+            self._executor.run_all(agreed)
         for operation, match in decided:
             operation.finish(
                 match.payloads if match.verdict is Verdict.RUN else None,

@@ -11,7 +11,7 @@ import subprocess
 import time
 from typing import TYPE_CHECKING
 
-from halay._config import RENDEZVOUS_VARIABLE, Placement, usable_cores
+from halay._config import COLLECTED_VARIABLE, COLLECTOR_VARIABLE, RENDEZVOUS_VARIABLE, Placement, usable_cores
 from halay._control.messages import Message
 from halay._control.server import Rendezvous
 from halay._launch.blame import Exit, Failure, chain_of_losses, signal_name
@@ -246,6 +246,10 @@ class Agent:
             pipes.append(self._relay.open_pipe(Kind.RESULT, rank))
             keep = [self._call, pipes[-1]]
             environment[CALL_VARIABLE] = ",".join(map(str, keep))
+        if COLLECTED_VARIABLE in environment and not self._order.is_mpirun:
+            pipes.append(self._relay.open_pipe(Kind.TIMING, rank))
+            keep.append(pipes[-1])
+            environment[COLLECTOR_VARIABLE] = f"{pipes[-1]},{os.fstat(pipes[-1]).st_ino}"
         if stdin is None:
             pipes.append(stdin := self._relay.open_input())
         try:

@@ -60,7 +60,6 @@ class Choice(NamedTuple):
 
 Choices = dict[str, Choice]
 
-_TIMELINE = "the timeline is not supported yet. Remove it to run without one."
 _JSRUN = "starting ranks through jsrun is not supported yet. Remove it: LSF's hosts are reached through SSH."
 _OWN_CHOICE = "Halay decides by itself how the ranks exchange data"
 _NO_TUNING = "Halay has no cycle, cache or fusion buffer to tune"
@@ -113,10 +112,12 @@ _FLAGS = (
     Flag("--checkpoint-dir", PATH, "HALAY_CHECKPOINT_DIR"),
     Flag("--checkpoint-seconds", NUMBER, "HALAY_CHECKPOINT_SECONDS"),
 
-    Flag("--jsrun", SWITCH, refused=_JSRUN),
-    Flag("--timeline-filename", TEXT, "HOROVOD_TIMELINE", "timeline.filename", refused=_TIMELINE),
+    Flag("--profile", SWITCH),
+    Flag("--timeline-filename", PATH, "HOROVOD_TIMELINE", "timeline.filename"),
     Flag("--timeline-mark-cycles", SWITCH, "HOROVOD_TIMELINE_MARK_CYCLES", "timeline.mark_cycles",
-         "--no-timeline-mark-cycles", refused=_TIMELINE),
+         "--no-timeline-mark-cycles"),
+
+    Flag("--jsrun", SWITCH, refused=_JSRUN),
 
     Flag("--mpi-threads-disable", SWITCH, "HOROVOD_MPI_THREADS_DISABLE",
          "library_options.mpi_threads_disable", "--no-mpi-threads-disable", ignored=_OWN_CHOICE),

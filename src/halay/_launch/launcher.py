@@ -52,7 +52,7 @@ def launch_and_report(job: Job) -> int:
     """Run the job, say last of all why it failed, and return its exit code."""
     output = Output(job)
     restarts = 0
-    while failure := (outcome := launch(job, output)).failure:
+    while failure := (outcome := _launch_and_summarize(job, output)).failure:
         if restarts == job.max_restarts or not outcome.is_clean or not _can_be_run(job):
             if job.max_restarts and outcome.signal is None:
                 why = "no restart is left" if restarts == job.max_restarts else "this failure allows no restart"
@@ -66,6 +66,13 @@ def launch_and_report(job: Job) -> int:
         )
         job = replace(job, environment=job.environment | {RESTART_COUNT_VARIABLE: str(restarts)})
     return 0
+
+
+def _launch_and_summarize(job: Job, output: Output) -> Outcome:
+    outcome = launch(job, output)
+    if output.collector and (summary := output.collector.conclude(has_failed=outcome.failure is not None)):
+        output.say(summary)
+    return outcome
 
 
 def _can_be_run(job: Job) -> bool:
@@ -171,6 +178,8 @@ class Launcher:
                 self._stop(signal.SIGTERM, Failure(128 + signal.SIGPIPE, "stopped: the output was closed."))
             if rank == MPIRUN and self._stopped_at is None and (failure := find_mpirun_dead_end(self._stderr[rank])):
                 self._stop(signal.SIGTERM, failure)
+        elif self._output.collector and (kind is Kind.TIMING or (kind is Kind.RESULT and self._job.call is None)):
+            self._output.collector.feed(rank, body)  # Through mpirun, reports come as results do.
         elif kind is Kind.RESULT and not body:
             self._agent.send(next(self._pieces, b""))
         elif kind is Kind.RESULT:

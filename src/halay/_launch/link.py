@@ -50,9 +50,11 @@ class Kind(enum.IntEnum):
     # To the agent of an elastic job, in whose frames a worker's number stands for the rank.
     SPAWN = enum.auto()
     DROP = enum.auto()
+    # To the launcher: a rank's stream for the timeline and for --profile.
+    TIMING = enum.auto()
 
 
-OUTPUT_KINDS = (Kind.STDOUT, Kind.STDERR, Kind.RESULT)
+OUTPUT_KINDS = (Kind.STDOUT, Kind.STDERR, Kind.RESULT, Kind.TIMING)
 
 
 class Frame(NamedTuple):

@@ -1,11 +1,24 @@
 """From the user's choices to a job: what is refused, what is ignored, and what the ranks are told."""
 
+import json
 import os
 import re
+import time
 from collections.abc import Mapping
 from typing import Any
 
-from halay._config import RENDEZVOUS_VARIABLE, WORKER_VARIABLE, Placement, Settings, read_checkpointing, read_settings
+from halay._config import (
+    COLLECTED_VARIABLE,
+    COLLECTOR_VARIABLE,
+    RENDEZVOUS_VARIABLE,
+    TIMELINE_VARIABLE,
+    WORKER_VARIABLE,
+    Placement,
+    Settings,
+    read_checkpointing,
+    read_settings,
+    read_timing,
+)
 from halay._launch import plain
 from halay._launch.briefing import working_folder
 from halay._launch.elastic.terms import following_the_cluster, is_elastic
@@ -40,7 +53,9 @@ def make_job(choices: Choices, command: list[str], inherited: Mapping[str, str])
         raise LaunchError(f"there is no command to run. Put it after the flags, {EXAMPLE}")
     variables = _variables_for(choices) | _transport_variables(values, inherited)
     environment = {"PYTHONUNBUFFERED": "1", **without_outer_job(inherited), **variables, **assigned}
-    environment.pop(WORKER_VARIABLE, None)  # A worker may start a job of its own.
+    for name in (WORKER_VARIABLE, COLLECTED_VARIABLE, COLLECTOR_VARIABLE):  # A rank may start a job of its own.
+        environment.pop(name, None)
+    environment |= _collection_variables(values, environment)
     if mode := plain.choose_mode(choices):
         command = plain.command_for(mode, command) if command else command
         environment |= plain.common_variables(environment)
@@ -103,9 +118,27 @@ def _variables_for(choices: Choices) -> dict[str, str]:
             variables[flag.variable] = "0" if choice.value else "1"
         elif key == "--checkpoint-dir":  # The script may change its folder.
             variables[flag.variable] = os.path.join(working_folder(), os.path.expanduser(choice.value))
+        elif key == "--timeline-filename":
+            variables[flag.variable] = choice.value
         elif flag.variable and not flag.ignored and not flag.refused:
             variables[flag.variable] = str(choice.value).removesuffix(".0")
     return variables
+
+
+def _collection_variables(values: Mapping[str, Any], environment: Mapping[str, str]) -> dict[str, str]:
+    """The launcher writes the timeline, so that it outlasts any host. But mpirun's ranks have no way to it for that."""
+    is_under_mpirun = bool(values.get("--mpi"))
+    path = "" if is_under_mpirun else read_timing(environment).timeline_path
+    if not path and not values.get("--profile"):
+        return {}
+    path = path and os.path.join(working_folder(), os.path.expanduser(path))
+    collected = {
+        "profiles": bool(values.get("--profile")),
+        "launchers_timeline": path,
+        "origin": time.time(),
+        "is_under_mpirun": is_under_mpirun,
+    }
+    return {COLLECTED_VARIABLE: json.dumps(collected)} | ({TIMELINE_VARIABLE: path} if path else {})
 
 
 def _transport_variables(values: Mapping[str, Any], inherited: Mapping[str, str]) -> dict[str, str]:
@@ -134,6 +167,8 @@ def _notices(choices: Choices, job: Job) -> list[str]:
         needs["--slots-per-host"] = "it applies to the hosts that a --host-discovery-script prints"
     if not job.environment.get(FLAGS["--checkpoint-dir"].variable):
         needs["--checkpoint-seconds"] = "there is no --checkpoint-dir"
+    if not job.environment.get(TIMELINE_VARIABLE) and choices.get("--timeline-mark-cycles", ("", False))[1]:
+        needs["--timeline-mark-cycles"] = "there is no --timeline-filename"
     names_by_reason: dict[str, list[str]] = {}
     for key, choice in choices.items():
         names_by_reason.setdefault(needs.get(key, FLAGS[key].ignored), []).append(choice.spelling)

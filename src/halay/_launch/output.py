@@ -10,12 +10,16 @@ import sys
 import time
 from collections.abc import Hashable
 from pathlib import Path
-from typing import TextIO
+from typing import TYPE_CHECKING, TextIO
 
+from halay._config import COLLECTED_VARIABLE, read_timing
 from halay._errors import notice
 from halay._launch.job import Job, LaunchError
 from halay._launch.lines import Log, Screen
 from halay._launch.link import MPIRUN, Kind
+
+if TYPE_CHECKING:
+    from halay._launch.collector import Collector
 
 _STREAMS = {Kind.STDOUT: "stdout", Kind.STDERR: "stderr"}
 _BLOCKED_CHECK_MILLISECONDS = 200
@@ -24,6 +28,11 @@ _BLOCKED_CHECK_MILLISECONDS = 200
 class Output:
     def __init__(self, job: Job, out: TextIO | None = None, errors: TextIO | None = None) -> None:
         """`out` and `errors` take the place of this process's own streams."""
+        self.collector: Collector | None = None
+        if COLLECTED_VARIABLE in job.environment:
+            from halay._launch import collector  # Other jobs start sooner without it.
+
+            self.collector = collector.Collector(job, read_timing(job.environment))
         self._timestamps = job.timestamps
         self._is_one_program = job.is_one_program
         self._folder = Path(job.output_folder).absolute() if job.output_folder else None

@@ -20,6 +20,32 @@ _NAMED_CHARACTERS = 60
 _ALARM_SECONDS = 0.5
 
 
+class Register:
+    """This process's engines, for a timeline that may start at any time."""
+
+    def __init__(self) -> None:
+        self.engines: dict[Engine, str] = {}  # With the names of their sets.
+        self.on_change: Callable[[], object] = bool
+        self.wants_timeline = False  # An earlier generation of this elastic job had one.
+
+    def add(self, engine: Engine, name: str) -> None:
+        self.engines[engine] = name
+        self.on_change()
+
+    def remove(self, engine: Engine) -> None:
+        """Once it is closed, so that the failures of its calls are recorded."""
+        if self.engines.pop(engine, None):
+            self.on_change()
+
+    def has_timeline(self, settings: Settings) -> bool:
+        """Only rank 0's answer counts, as mpirun may not pass the variable on."""
+        return self.wants_timeline or bool(settings.timing.timeline)
+
+
+register = Register()
+os.register_at_fork(after_in_child=register.engines.clear)
+
+
 def appear_on_import() -> None:
     """So that a rank which is slow to call init() can say where it is."""
     with contextlib.suppress(ValueError):  # init() reports bad settings.
@@ -81,6 +107,14 @@ class Attendance:
 
         if not self._arrival.is_aside:
             engine.stalls.consult, engine.stalls.consult_peers = ask, ask_peers
+            register.add(engine, self._name_set(set_id, members))
+
+    def begin_timing(self, engine: Engine, launched: Settings, call: str, has_timeline: bool) -> None:
+        """`has_timeline` must be the same on every member of the engine."""
+        if (has_timeline or launched.timing.profiles) and not self._arrival.is_aside:
+            from halay._runtime import timing
+
+            timing.attend(engine, launched, self._arrival.settings.secret, call, has_timeline)
 
     def note_removal(self, engine: Engine) -> None:
         self._transports.pop(engine.members.ranks, None)

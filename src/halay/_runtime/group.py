@@ -22,7 +22,7 @@ from halay._engine.faults import describe_fault
 from halay._errors import HorovodInternalError
 from halay._plan.members import Wording
 from halay._request import Kind, Payloads, Request, Signature
-from halay._runtime.attendance import Attendance, appear, list_briefly
+from halay._runtime.attendance import Attendance, appear, list_briefly, register
 from halay._runtime.meeting.arrival import arrive_through
 from halay._runtime.vigil import Vigil
 from halay._runtime.wiring import Wiring
@@ -85,12 +85,14 @@ class Group:
             self.engine = engines[0] = engine
             self.fault = transport.fault
             try:
-                self._introduce()
+                has_timeline = self._introduce()
+                lasting.callback(register.remove, engine)
                 attendance.note_engine(0, engine, transport.fault)
                 if name is None and len(ranks) > 1 and not self._is_supervised:
                     vigil = Vigil(arrival, engine.members, transport.fault, _abort_for_frozen_rank)
                     lasting.callback(vigil.close)
                     vigil.start(wiring.hosts, self._agree)
+                attendance.begin_timing(engine, launched, call, has_timeline)
             except BaseException:
                 engine.close(Cause.FAILED)
                 raise
@@ -107,17 +109,21 @@ class Group:
             with self._cleanup:
                 self.engine.close(cause)
 
-    def _introduce(self) -> None:
-        """Learn where the members answer questions, and whether all are ranks that our launcher watches."""
+    def _introduce(self) -> bool:
+        """Learn where the members answer questions, and whether all are ranks that our launcher watches.
+
+        It returns whether the group has a timeline.
+        """
         launched, ranks = self._launched, self.engine.members.ranks
         place = launched.placement
         is_ours = launched.launcher is Launcher.HALAY and launched.worker is None
         is_ours = is_ours and place.rank == ranks[self.engine.me] and place.size > max(ranks)
-        own = [is_ours, presence.address and presence.address.number]
+        own = [is_ours, presence.address and presence.address.number, register.has_timeline(launched)]
         posts = [json.loads(post or b"") for post in self._agree(json.dumps(own).encode())]
-        self._is_supervised = all(is_ours for is_ours, _ in posts)
-        numbers = {rank: number for rank, (_, number) in zip(ranks, posts, strict=True)}
+        self._is_supervised = all(is_ours for is_ours, _, _ in posts)
+        numbers = {rank: number for rank, (_, number, _) in zip(ranks, posts, strict=True)}
         self._attendance.numbers = [numbers.get(rank) for rank in range(max(ranks) + 1)]
+        return bool(posts[0][2])
 
     def _agree(self, payload: bytes) -> Payloads:
         return self.engine.run(Request(Signature(Kind.AGREEMENT), self._call, payload=payload)) or ()

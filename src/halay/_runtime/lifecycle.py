@@ -11,7 +11,9 @@ from typing import Any
 from halay import _native
 from halay._config import Placement, Settings, read_settings
 from halay._errors import HorovodInternalError, MismatchError, UnreachableError
+from halay._request import Payloads
 from halay._runtime import current, membership
+from halay._runtime.attendance import register as engine_register
 from halay._runtime.meeting.mpi import is_communicator
 from halay._runtime.membership import Membership, Return
 from halay._runtime.process_sets import (
@@ -80,7 +82,8 @@ def _begin(settings: Settings, among: list[int], communicator: Any, sets: list[P
     global_process_set.ranks = list(range(current.session.placement.size))
     global_process_set.mpi_comm = communicator
     try:
-        _register_all(current.session, sets)
+        posts = _register_all(current.session, sets, b"timeline" * engine_register.has_timeline(settings))
+        current.session.begin_timing("init()", has_timeline=any(posts[:1]))
     except BaseException:
         shutdown()
         raise
@@ -117,7 +120,8 @@ def _end(cause: Cause) -> None:
     session.close(cause)
 
 
-def _register_all(session: Session, sets: list[ProcessSet]) -> None:
+def _register_all(session: Session, sets: list[ProcessSet], post: bytes = b"") -> Payloads:
+    """It returns every rank's `post`."""
     resolve_communicators(session, sets, "init()")
     size = session.placement.size
     seen = [list(range(size))]
@@ -129,9 +133,10 @@ def _register_all(session: Session, sets: list[ProcessSet]) -> None:
                 f"{process_set}. Remove it."
             )
         seen += parts_of(process_set)
-    session.agree("init()", f"process_sets {seen[1:]}")
+    posts = session.agree("init()", f"process_sets {seen[1:]}", post)
     for process_set in sets:
         register(session, process_set, "init()")
+    return posts
 
 
 def _check_ranks(comm: Any, placement: Placement) -> list[int]:

@@ -13,7 +13,7 @@ from halay._diagnosis.presence import presence
 from halay._engine.engine import Engine
 from halay._request import Kind, Payloads, Request, Signature
 from halay._runtime import hosts, membership
-from halay._runtime.attendance import Attendance, appear, appear_on_import
+from halay._runtime.attendance import Attendance, appear, appear_on_import, register
 from halay._runtime.meeting.arrival import arrive
 from halay._runtime.vigil import Vigil
 from halay._runtime.wiring import Connect, Wiring
@@ -29,6 +29,7 @@ class Session:
     def __init__(self, settings: Settings, among: Sequence[int] = (), comm: Any = None) -> None:
         """The job is the launcher's ranks `among`, or those of the communicator `comm`, or else all."""
         shared_memory.select_kernels(settings.kernels)
+        self._settings = settings
         # Every process set by its id, and an engine for each that holds this rank.
         self.ranks: dict[int, tuple[int, ...]] = {}
         self.engines: dict[int, Engine] = {}
@@ -83,6 +84,9 @@ class Session:
         """Raise on every rank unless all are making this call with the same note. Returns their payloads."""
         return self.engines[GLOBAL_ID].run(Request(Signature(Kind.AGREEMENT, note=note), call, payload=payload)) or ()
 
+    def begin_timing(self, call: str, has_timeline: bool) -> None:
+        self._attendance.begin_timing(self.engines[GLOBAL_ID], self._settings, call, has_timeline)
+
     def find(self, ranks: tuple[int, ...]) -> int | None:
         return next((set_id for set_id, known in self.ranks.items() if known == ranks), None)
 
@@ -106,7 +110,10 @@ class Session:
         del self.ranks[set_id]
         if engine := self.engines.pop(set_id, None):
             self._attendance.note_removal(engine)
-            engine.close(cause)
+            try:
+                engine.close(cause)
+            finally:
+                register.remove(engine)
 
     def close(self, cause: Cause) -> None:
         with self._cleanup:
