@@ -174,3 +174,30 @@ def test_a_state_dict_carries_the_versions_of_its_layers():
         layer.load_state_dict(contents)
     _compat.layer_versions(contents).update({"": {"version": 1}})
     layer.load_state_dict(contents)
+
+
+def test_a_subclass_can_be_passed_over():
+    class Refusing(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, *arguments):
+            raise PermissionError
+
+    tensor = torch.ones(1)
+    tensor.__class__ = Refusing
+    with pytest.raises(PermissionError):
+        tensor.sum()
+    with _compat.as_plain_tensors():
+        assert type(tensor + 1) is torch.Tensor
+
+
+def test_a_scaler_leaves_unscaling_and_overflows_to_an_optimizer_that_takes_them_over():
+    weight, seen = nn.Parameter(torch.ones(1)), []
+    optimizer, scaler = optim.SGD([weight], lr=1), torch.amp.GradScaler("cpu", init_scale=4)
+    optimizer.register_step_pre_hook(lambda *_: seen.append((optimizer.grad_scale.item(), optimizer.found_inf.item())))
+    optimizer.param_groups[0]["fused"] = True
+    for is_wanted in (True, False):
+        _compat.take_over_unscaling(optimizer, is_wanted)
+        scaler.scale(weight * torch.inf).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert seen == [(4, 1)]
