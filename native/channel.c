@@ -31,6 +31,7 @@ typedef struct {
 
 struct Shared {
     _Atomic uint64_t fault; /* The culprit in the high half, the Fault in the low. */
+    _Atomic int64_t last_sweep;
     Bell step_complete;
     Bell round_open;
 };
@@ -58,13 +59,21 @@ void channel_look_for_deaths(Channel *channel) {
     }
 }
 
+/* The kernel walks all locks to answer for one, so a look costs the square of the members. One sleeper does it for
+ * all. Its fault wakes the rest. */
+static void sweep_if_due(Channel *channel, int64_t now) {
+    int64_t last = atomic_load(&channel->shared->last_sweep);
+    if (llabs(now - last) >= TICK_NS / 2 && atomic_compare_exchange_strong(&channel->shared->last_sweep, &last, now))
+        channel_look_for_deaths(channel);
+}
+
 static bool is_faulty(const Channel *channel) {
     return atomic_load(&channel->shared->fault) != 0;
 }
 
-static bool is_step_complete(const Channel *channel) {
-    for (int rank = 0; rank < channel->size; rank++)
-        if (rank != channel->rank && !channel_has_published(channel, rank, channel->step))
+static bool is_step_complete(Channel *channel) {
+    for (; channel->awaited < channel->size; channel->awaited++)
+        if (!channel_has_published(channel, channel->awaited, channel->step))
             return false;
     return true;
 }
@@ -76,7 +85,7 @@ static bool is_round_open(const Channel *channel) {
     return false;
 }
 
-static bool has_news(const Channel *channel) {
+static bool has_news(Channel *channel) {
     return atomic_load(&channel->woken) || is_round_open(channel);
 }
 
@@ -91,7 +100,7 @@ static bool shares_core(const Channel *channel) {
     return false;
 }
 
-typedef bool (*Condition)(const Channel *);
+typedef bool (*Condition)(Channel *);
 
 typedef struct {
     int64_t began, last_look;
@@ -148,7 +157,7 @@ static bool sleep_until(Channel *channel, Condition is_met, Bell *bell, Wait *wa
         int64_t waited = look_at_clock(channel, wait);
         if (signalled || waited - last_tick >= TICK_NS) {
             last_tick = waited;
-            channel_look_for_deaths(channel);
+            sweep_if_due(channel, wait->last_look);
             if (!channel->tick(channel->tick_context, (double)waited * 1e-9)) {
                 channel_fail(channel, FAULT_INTERRUPTED, channel->rank);
                 return false;
@@ -202,6 +211,7 @@ bool channel_step(Channel *channel) {
     Slot *slot = channel_slot_at(channel, channel->rank, step);
     atomic_store_explicit(&slot->core, sched_getcpu(), memory_order_relaxed);
     atomic_store(&slot->step, step);
+    channel->awaited = 0;
     ring(&channel->shared->round_open);
     /* Only the last to arrive rings, so a step wakes each sleeper once. */
     if (is_step_complete(channel)) {

@@ -57,6 +57,7 @@ typedef struct {
     int rank, size;
     bool crowded; /* There are more ranks than cores, so spinning would keep a peer from running. */
     uint32_t step;
+    int awaited; /* All members before this one have published the step. */
     atomic_bool woken;
     bool is_timed; /* Whether waits add to `waited_ns`, which any thread may read. */
     _Atomic int64_t waited_ns;
