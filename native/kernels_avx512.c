@@ -3,9 +3,9 @@
 #include <string.h>
 
 #ifdef __clang__
-#pragma clang attribute push(__attribute__((target("avx512f,avx512bw,avx512dq"))), apply_to = function)
+#pragma clang attribute push(__attribute__((target("avx512f,avx512bw,avx512dq,prfchw"))), apply_to = function)
 #else
-#pragma GCC target("avx512f,avx512bw,avx512dq")
+#pragma GCC target("avx512f,avx512bw,avx512dq,prfchw")
 #endif
 
 #define VECTOR_BYTES 64

@@ -47,7 +47,18 @@ INLINE u32v round_to_brain(f32v value) {
 #define COMBINE_MIN(vector, a, b) SELECT(vector, (a < b) | (a != a), a, b)
 #define COMBINE_MAX(vector, a, b) SELECT(vector, (a > b) | (a != a), a, b)
 
+/* The processor's own prefetching stops at every page, and doesn't ask for the right to write. */
+#define AHEAD 1024
+
+INLINE void prefetch_block(const char *start, size_t block, bool to_write) {
+#pragma GCC unroll 2
+    for (size_t part = 0; part < block; part += 64)
+        to_write ? __builtin_prefetch(start + part, 1) : __builtin_prefetch(start + part, 0);
+}
+
 INLINE void relay_block(Relay relay, size_t at, size_t block) {
+    prefetch_block(relay.from + at + AHEAD, block, false);
+    prefetch_block(relay.lane + at + AHEAD, block, true);
 #pragma GCC unroll 2
     for (size_t part = 0; part < block; part += VECTOR_BYTES) {
         *(u8v *)(relay.to + at + part) = *(const u8v *)(relay.lane + at + part);
@@ -74,8 +85,10 @@ INLINE void relay_block(Relay relay, size_t at, size_t block) {
             STORE_##FORMAT(vector, job.out + at, a, b);                                                                \
             for (int index = 0; index < copy_count; index++)                                                           \
                 STORE_##FORMAT(vector, copies[index] + at, a, b);                                                      \
-            if (job.relay.lane)                                                                                        \
+            if (job.relay.lane) {                                                                                      \
+                prefetch_block(job.out + at + AHEAD, BLOCK_##FORMAT, true);                                            \
                 relay_block(job.relay, at, BLOCK_##FORMAT);                                                            \
+            }                                                                                                          \
         }                                                                                                              \
     }                                                                                                                  \
     static void name##_whole(const Reduction *job) {                                                                   \
@@ -120,6 +133,10 @@ static void copy_vectors(char *to, const char *from, size_t bytes) {
     size_t at = 0;
     for (; at + BLOCK_PLAIN <= bytes; at += BLOCK_PLAIN) {
         u8v a, b;
+        if (at + AHEAD < bytes) {
+            prefetch_block(from + at + AHEAD, BLOCK_PLAIN, false);
+            prefetch_block(to + at + AHEAD, BLOCK_PLAIN, true);
+        }
         LOAD_PLAIN(u8v, from + at, a, b);
         STORE_PLAIN(u8v, to + at, a, b);
         __asm__ volatile("" ::: "memory"); /* Or the compiler turns the loop back into memcpy. */
