@@ -23,13 +23,16 @@ static bool parse_joined(PyObject *buffers, View *view) {
     Py_ssize_t count = PyList_Size(buffers);
     if (!(view->strides = calloc(1, sizeof(Strides) + (size_t)count * sizeof(Axis))))
         return PyErr_NoMemory();
+    view->strides->count = (int)count;
+    int64_t end = 0;
     for (Py_ssize_t index = 0; index < count; index++) {
         PyObject *buffer = PyList_GetItem(buffers, index);
         if (!has_length(buffer, 2))
             return false;
         char *start = PyLong_AsVoidPtr(item_of(buffer, 0));
         view->base = view->base ? view->base : start;
-        view->strides->axes[index] = (Axis){PyLong_AsLongLong(item_of(buffer, 1)), start - view->base};
+        end += PyLong_AsLongLong(item_of(buffer, 1));
+        view->strides->axes[index] = (Axis){end, start - view->base};
     }
     return !PyErr_Occurred();
 }
@@ -132,4 +135,10 @@ bool parse_sizes(PyObject *sequence, int count, size_t *sizes) {
     for (int index = 0; index < count; index++)
         sizes[index] = PyLong_AsSize_t(item_of(sequence, index));
     return !PyErr_Occurred();
+}
+
+bool takes(Py_ssize_t given, Py_ssize_t expected) {
+    if (given != expected)
+        PyErr_Format(PyExc_TypeError, "expected %zd arguments, got %zd", expected, given);
+    return given == expected;
 }

@@ -1,4 +1,5 @@
 /* The collectives that compute. Contributions are always combined in rank order. */
+#include "lanes.h"
 #include "stream.h"
 
 /* Up to these sizes, one step in which everybody reduces everything beats two. All members must choose alike, so
@@ -39,29 +40,40 @@ static void pack_window(Stream stream, size_t begin, size_t width, char *to) {
     }
 }
 
-/* Reduces a piece into the target. Its `position` is in the peers' slots, where `answers` puts the result too. */
-static void reduce(Channel *channel, Piece piece, size_t target_offset, bool answers, Relay relay) {
+/* Reduces a piece into the target. Its `position` is in the peers' `lanes`, where `answers` puts the result too. */
+static void reduce(Channel *channel, char *const *lanes, Piece piece, size_t target_offset, bool answers, Relay relay) {
     const Tensor *tensor = piece.tensor;
     const char *in[channel->size];
     char *theirs[channel->size];
-    for (int rank = 0, peers = 0; rank < channel->size; rank++)
-        if (rank != channel->rank)
-            in[rank] = theirs[peers++] = channel_slot(channel, rank)->data + piece.position;
-    if (contributes_as_is(tensor)) {
-        in[channel->rank] = tensor->source.base + piece.offset;
-    } else {
-        pack(tensor, piece.offset, piece.bytes, channel->scratch);
-        in[channel->rank] = channel->scratch;
-    }
-
-    View target = tensor->target;
-    char *out = is_plain(target) ? target.base + target_offset : channel->scratch;
     int divisor = tensor->layout.op == OP_AVERAGE ? channel->size : 1;
-    kernels_reduce(tensor->layout.type, tensor->layout.op,
-                   (Reduction){out, in, channel->size, piece.bytes, tensor->layout.postscale, divisor, theirs,
-                               answers ? channel->size - 1 : 0, relay});
-    if (target.base && target.strides)
-        view_write(target, target_offset, piece.bytes, out);
+    /* Only a joined view takes more than one pass. */
+    for (size_t done = 0, bytes; (bytes = piece.bytes - done); done += bytes) {
+        const char *own = tensor->layout.prescale == 1 ? view_span(tensor->source, piece.offset + done, &bytes) : NULL;
+        char *target = view_span(tensor->target, target_offset + done, &bytes);
+        if (!own)
+            pack(tensor, piece.offset + done, bytes, channel->scratch);
+        in[channel->rank] = own ? own : channel->scratch;
+        for (int rank = 0, peers = 0; rank < channel->size; rank++)
+            if (rank != channel->rank)
+                in[rank] = theirs[peers++] = lanes[rank] + piece.position + done;
+
+        kernels_reduce(tensor->layout.type, tensor->layout.op,
+                       (Reduction){target ? target : channel->scratch, in, channel->size, bytes,
+                                   tensor->layout.postscale, divisor, theirs, answers ? channel->size - 1 : 0, relay});
+        if (!target && tensor->target.base)
+            view_write(tensor->target, target_offset + done, bytes, channel->scratch);
+    }
+}
+
+/* Reduces a window of the stream, which each peer has put `position` bytes into its slot. */
+static void reduce_window(Channel *channel, Stream stream, size_t begin, size_t width, size_t position, bool answers,
+                          Relay relay) {
+    char *lanes[channel->size];
+    for (int rank = 0; rank < channel->size; rank++)
+        lanes[rank] = channel_slot(channel, rank)->data + position;
+    FOR_EACH_PIECE(piece, stream, begin, width) {
+        reduce(channel, lanes, piece, piece.offset, answers, relay);
+    }
 }
 
 static Outcome allreduce_in_one_shot(Channel *channel, const Ticket *ticket, Stream stream) {
@@ -70,11 +82,8 @@ static Outcome allreduce_in_one_shot(Channel *channel, const Ticket *ticket, Str
         return OUTCOME_FAULT;
     pack_window(stream, 0, stream.bytes, slot->data);
     Outcome outcome = round_step(channel, slot, ticket);
-    if (outcome == OUTCOME_DONE) {
-        FOR_EACH_PIECE(piece, stream, 0, stream.bytes) {
-            reduce(channel, piece, piece.offset, false, (Relay){0});
-        }
-    }
+    if (outcome == OUTCOME_DONE)
+        reduce_window(channel, stream, 0, stream.bytes, 0, false, (Relay){0});
     return outcome;
 }
 
@@ -120,13 +129,8 @@ static Outcome allreduce_in_chunks(Channel *channel, const Ticket *ticket, Strea
         }
         if (turn > chunks)
             return OUTCOME_DONE;
-        if (turn >= 1) {
-            FOR_EACH_PIECE(piece, stream, (turn - 1) * chunk + me * lane, lane) {
-                Piece in_slot = piece;
-                in_slot.position += me * lane;
-                reduce(channel, in_slot, piece.offset, true, relay);
-            }
-        }
+        if (turn >= 1)
+            reduce_window(channel, stream, (turn - 1) * chunk + me * lane, lane, me * lane, true, relay);
         Outcome outcome = round_step(channel, slot, turn == 0 ? ticket : NULL);
         if (outcome != OUTCOME_DONE)
             return outcome;
@@ -144,23 +148,21 @@ Outcome allreduce(Channel *channel, const Ticket *ticket, Tensor *tensors, size_
 }
 
 static Outcome reduce_shares(Channel *channel, const Tensor *tensor, const size_t *shares) {
-    size_t lane = channel_lane(channel), me = (size_t)channel->rank, longest = 0, my_start = 0;
-    for (size_t rank = 0; rank < (size_t)channel->size; rank++) {
-        longest = shares[rank] > longest ? shares[rank] : longest;
-        my_start += rank < me ? shares[rank] : 0;
-    }
-    for (size_t offset = 0; offset < longest; offset += lane) {
-        Slot *slot = channel_begin(channel);
-        if (!slot)
+    size_t me = (size_t)channel->rank, longest = longest_of(shares, channel->size);
+    size_t my_start = start_of(shares, channel->rank), width = lanes_width(channel, longest);
+    char *lanes[channel->size];
+    for (size_t turn = 0, offset = 0; offset < longest; turn++, offset += width) {
+        if (!channel_begin(channel))
             return OUTCOME_FAULT;
         for (size_t rank = 0, start = 0; rank < (size_t)channel->size; start += shares[rank++])
             if (rank != me && offset < shares[rank])
-                pack(tensor, start + offset, window(shares[rank], offset, lane), slot->data + rank * lane);
+                pack(tensor, start + offset, window(shares[rank], offset, width), lane_to(channel, (int)rank, turn));
         if (!channel_step(channel))
             return OUTCOME_FAULT;
-        if (offset < shares[me])
-            reduce(channel, (Piece){tensor, my_start + offset, me * lane, window(shares[me], offset, lane)}, offset,
-                   false, (Relay){0});
+        for (int rank = 0; rank < channel->size; rank++)
+            lanes[rank] = lane_from(channel, rank, turn);
+        Piece piece = {tensor, my_start + offset, 0, window(shares[me], offset, width)};
+        reduce(channel, lanes, piece, offset, false, (Relay){0});
     }
     return OUTCOME_DONE;
 }

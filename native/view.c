@@ -39,28 +39,41 @@ INLINE void move_runs(char *tensor, int64_t stride, char *flat, size_t run, size
     }
 }
 
+char *view_span(View view, size_t offset, size_t *bytes) {
+    if (!view.base || (view.strides && view.strides->run))
+        return NULL;
+    if (!view.strides)
+        return view.base + offset;
+    const Axis *buffers = view.strides->axes;
+    offset += view.strides->skipped;
+    int low = 0, high = view.strides->count - 1;
+    while (low < high) {
+        int middle = (low + high) / 2;
+        if ((size_t)buffers[middle].length > offset)
+            high = middle;
+        else
+            low = middle + 1;
+    }
+    if (*bytes > (size_t)buffers[low].length - offset)
+        *bytes = (size_t)buffers[low].length - offset;
+    return view.base + buffers[low].stride + (offset - (low ? (size_t)buffers[low - 1].length : 0));
+}
+
 INLINE void move_joined(View view, size_t offset, size_t bytes, char *flat, bool writing) {
-    for (const Axis *buffer = view.strides->axes; bytes; buffer++) {
-        size_t size = (size_t)buffer->length;
-        if (offset >= size) {
-            offset -= size;
-            continue;
-        }
-        size_t moved = size - offset < bytes ? size - offset : bytes;
-        char *tensor = view.base + buffer->stride + offset;
+    for (size_t moved; (moved = bytes); flat += moved, offset += moved, bytes -= moved) {
+        char *tensor = view_span(view, offset, &moved);
         kernels_copy(writing ? tensor : flat, writing ? flat : tensor, moved);
-        flat += moved, bytes -= moved, offset = 0;
     }
 }
 
 INLINE void move_strided(View view, size_t offset, size_t bytes, char *flat, bool writing) {
     const Strides *strides = view.strides;
     const Axis *axes = strides->axes;
-    offset += strides->skipped;
     if (!strides->run) {
         move_joined(view, offset, bytes, flat, writing);
         return;
     }
+    offset += strides->skipped;
     size_t run = strides->run, skip = offset % run, number = offset / run;
     int64_t index[MAX_AXES], position = 0;
     for (int axis = 0; axis < strides->count; axis++) {
@@ -113,4 +126,17 @@ void view_write(View view, size_t offset, size_t bytes, const char *from) {
         move_strided(view, offset, bytes, (char *)from, true);
     else if (bytes)
         kernels_copy(view.base + offset, from, bytes);
+}
+
+void view_copy(View to, size_t to_offset, View from, size_t from_offset, size_t bytes, char *scratch) {
+    for (size_t moved; (moved = bytes); to_offset += moved, from_offset += moved, bytes -= moved) {
+        char *target = view_span(to, to_offset, &moved), *source = view_span(from, from_offset, &moved);
+        if (target && source) {
+            if (target != source)
+                memmove(target, source, moved);
+        } else {
+            view_read(from, from_offset, moved, scratch);
+            view_write(to, to_offset, moved, scratch);
+        }
+    }
 }

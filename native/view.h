@@ -13,7 +13,7 @@ typedef struct {
 } Axis;
 
 /* Runs of `run` adjacent bytes, placed by `axes`: innermost first, strides in bytes. If `run` is 0 the view joins
- * several buffers, and each "axis" is the size of one and its distance from the base. */
+ * several buffers, and each "axis" is where one ends in the view, and its distance from the base. */
 typedef struct {
     size_t run;
     size_t skipped; /* The view begins this many bytes into the tensor. */
@@ -29,7 +29,12 @@ typedef struct {
 /* From axes given outermost first. Merges what it can. Returns NULL without memory; free() releases it. */
 Strides *strides_new(size_t itemsize, const Axis *axes, int count);
 
+/* Where the byte at `offset` lies, with `*bytes` cut to those that are adjacent to it. NULL for a strided view. */
+char *view_span(View view, size_t offset, size_t *bytes);
+
 void view_read(View view, size_t offset, size_t bytes, char *to);
 void view_write(View view, size_t offset, size_t bytes, const char *from);
+/* `scratch` holds `bytes`. What is already in its place is left alone. */
+void view_copy(View to, size_t to_offset, View from, size_t from_offset, size_t bytes, char *scratch);
 
 #endif
