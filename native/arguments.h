@@ -22,5 +22,6 @@ bool parse_view(PyObject *address, View *view);
 /* A label is a call's number or its name. */
 bool parse_ticket(PyObject *digest, PyObject *label, Ticket *ticket);
 bool parse_sizes(PyObject *sequence, int count, size_t *sizes);
+bool takes(Py_ssize_t given, Py_ssize_t expected);
 
 #endif

@@ -1,7 +1,9 @@
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 from halay._request import Address, Label, Memory
+
+_T = TypeVar("_T")
 
 class ChannelFault(Exception):
     """The channel has ended. The arguments are the cause and the member that caused it."""
@@ -50,6 +52,9 @@ class Channel:
     def waited(self) -> float:
         """The seconds spent waiting for peers in rounds that were opened with a digest, and in their data."""
 
+    def shortcuts(self) -> int:
+        """How many calls have taken one."""
+
     def abort(self, cause: int, culprit: int = ..., /) -> None: ...
     def fault(self) -> tuple[int, int] | None: ...
     def close(self) -> None: ...
@@ -73,6 +78,23 @@ def sleep_on(pipes: tuple[Pipe, ...], others: list[int], milliseconds: int, list
 def copy_into(target: Memory, source: int, size: int, /) -> None: ...
 def address_of(buffer: object, /) -> int:
     """Where the first element of an object with the buffer protocol lies."""
+
+def prefer_huge_pages(start: int, size: int, /) -> None:
+    """Advise the kernel to back this memory with them."""
+
+def take_shortcut(
+    binding: object,
+    engine: object,
+    process_set: object,
+    way: int,
+    tensor: _T,
+    name: str | None,
+    op_or_root: int,
+    prescale: float,
+    postscale: float,
+    /,
+) -> _T | None:
+    """See native/shortcut.h and `halay._api.shortcuts`."""
 
 def combine(layout: bytes, sources: list[int], target: int, divisor: int, /) -> None:
     """Reduce contiguous buffers in their order, apply the postscale and divide. The target may be a source."""

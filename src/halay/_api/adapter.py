@@ -1,6 +1,6 @@
 """All that the shared code needs to know about a framework's tensors."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Protocol, TypeVar
 
 from halay._request import Address
@@ -40,3 +40,20 @@ class Adapter(Hashable, Protocol[T]):
 
     def counts(self, values: Sequence[int], like: object) -> T:
         """An int32 vector, on the device of `like` if that is a tensor."""
+
+
+class QuickAdapter(Adapter[T], Protocol[T]):
+    """For a framework whose blocking calls may take the core's shortcut."""
+
+    def readers(self) -> Mapping[type, object]:
+        """How the core finds the memory of tensors of each exact type.
+
+        A reader is None for the buffer protocol, the capsule of DLPack's exchange API, or a function that returns the
+        pointer and then the shape if the tensor is contiguous in host memory.
+        """
+
+    def doubts(self, like: T, in_place: bool) -> tuple[Callable[[T], object], ...]:
+        """What a reader does not see. A tensor of this dtype takes the shortcut only if all of these return False."""
+
+    def allocator(self, like: T, shape: tuple[int, ...]) -> Callable[[T], T]:
+        """`empty`, at its quickest for tensors of this dtype and shape."""

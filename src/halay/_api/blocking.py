@@ -4,20 +4,18 @@ from collections.abc import Sequence
 from typing import Any, Generic, cast
 
 from halay._api import calls
-from halay._api.adapter import Adapter, T
-from halay._api.signatures import for_reduction
-from halay._request import Memory, ReduceOp
+from halay._api.adapter import QuickAdapter, T
+from halay._api.shortcuts import ALLREDUCE, ALLREDUCE_IN_PLACE, shortcut_for
+from halay._request import Memory
 from halay._runtime.process_sets import ProcessSet, engine_of
-
-# The native call cannot carry it out.
-_ADASUM = ReduceOp.Adasum
 
 
 class Blocking(Generic[T]):
     """A framework with gradients overrides the out-of-place calls, to record them."""
 
-    def __init__(self, adapter: Adapter[T]) -> None:
+    def __init__(self, adapter: QuickAdapter[T]) -> None:
         self.adapter = adapter
+        self.shortcut = shortcut_for(adapter)
 
     def allreduce_one(
         self,
@@ -29,24 +27,12 @@ class Blocking(Generic[T]):
         postscale: float,
         process_set: ProcessSet,
     ) -> T:
-        """The most frequent call, in as few steps as it can be made. Anything unusual takes the general way."""
-        adapter, engine = self.adapter, engine_of(process_set)
-        try:
-            source = adapter.address(tensor, in_place)
-            is_plain = (
-                type(source) is int and op != _ADASUM and (name is None or (type(name) is str and name.isascii()))
-            )
-            if is_plain:
-                forms = ((tensor.dtype, tensor.shape),)
-                signature = for_reduction(adapter, False, op, float(prescale), float(postscale), forms)
-                output = tensor if in_place else adapter.empty(tensor, tensor.shape)
-        except Exception:  # The general way meets the same error, and tells the other ranks.
-            is_plain = False
-        if not is_plain:
-            return calls.allreduce(adapter, [tensor], in_place, name, op, prescale, postscale, process_set).run()[0]
-        target = source if in_place else adapter.address(output)
-        engine.allreduce(signature, name, (source,), (target,), (tensor, output))
-        return output
+        """It records no gradient."""
+        way = ALLREDUCE_IN_PLACE if in_place else ALLREDUCE
+        output = self.shortcut(engine_of(process_set), process_set, way, tensor, name, op, prescale, postscale)
+        if output is not None:
+            return output
+        return calls.allreduce(self.adapter, [tensor], in_place, name, op, prescale, postscale, process_set).run()[0]
 
     def allreduce(
         self,
@@ -57,8 +43,6 @@ class Blocking(Generic[T]):
         postscale: float,
         process_set: ProcessSet,
     ) -> list[T]:
-        if len(tensors) == 1:
-            return [self.allreduce_one(tensors[0], False, name, op, prescale, postscale, process_set)]
         return calls.allreduce(self.adapter, tensors, False, name, op, prescale, postscale, process_set).run()
 
     def reducescatter(

@@ -116,8 +116,7 @@ def allgather(
         shapes = [(sum(counts), *shape[1:]) for counts, (_, shape) in zip(rows, operands.forms, strict=True)]
         return operands.sources, operands.allocate(shapes)
 
-    payload = pack_counts([shape[0] for _, shape in operands.forms])
-    request = Request(signature, name, operands.sources, payload=payload, prepare=prepare)
+    request = Request(signature, name, operands.sources, payload=allgather_payload(operands.forms), prepare=prepare)
     return Call(engine, request, lambda: (operands.results(), rows), operands.hold)
 
 
@@ -169,6 +168,14 @@ def reduce(
     return _call(engine, Request(signature, name, operands.sources, [target if is_root else None]), operands)
 
 
+def allgather_payload(forms: Iterable[signatures.Form]) -> bytes:
+    return pack_counts([shape[0] for _, shape in forms])
+
+
+def alltoall_payload(sent: list[int]) -> bytes:
+    return pack_counts([min(sent), max(sent)])
+
+
 def _for_rows_with_root(adapter: Adapter[T], operands: Operands[T], call: str, root: int, engine: Engine) -> Signature:
     signatures.check_has_rows(call, operands.forms[0][1])
     signature = signatures.for_rows(adapter, Kind.ALLTOALL, operands.forms, "", operands.devices)
@@ -185,8 +192,7 @@ def _send_rows(
         received.extend(unpack_counts(theirs)[0] for theirs in payloads)
         return operands.sources, operands.allocate([(sum(received), *shape[1:])])
 
-    payload = pack_counts([min(sent), max(sent)])
-    request = Request(signature, name, operands.sources, payload=payload, prepare=prepare, splits=sent)
+    request = Request(signature, name, operands.sources, payload=alltoall_payload(sent), prepare=prepare, splits=sent)
     return Call(engine, request, lambda: (operands.results()[0], received), operands.hold)
 
 

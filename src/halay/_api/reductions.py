@@ -9,17 +9,20 @@ from halay._api.adapter import T
 from halay._api.blocking import Blocking
 from halay._api.compression import Compressor, NoneCompressor
 from halay._api.handles import Handle
+from halay._api.shortcuts import ALLREDUCE, ALLREDUCE_IN_PLACE, REDUCESCATTER
 from halay._api.signatures import choose_op
 from halay._request import Kind, ReduceOp
-from halay._runtime.process_sets import ProcessSet, global_process_set
+from halay._runtime.process_sets import ProcessSet, engine_of, global_process_set
 
 _first = itemgetter(0)
+_AVERAGE = ReduceOp.Average  # Looking it up in the enum takes longer.
 
 
 class Reductions(Generic[T]):
     def __init__(self, blocking: Blocking[T]) -> None:
         self._blocking = blocking
         self._adapter = blocking.adapter
+        self._shortcut = blocking.shortcut
 
     def allreduce(
         self,
@@ -41,6 +44,11 @@ class Reductions(Generic[T]):
         if compression is not NoneCompressor:
             factors = (prescale_factor, postscale_factor)
             return self.grouped_allreduce([tensor], None, name, compression, op, *factors, process_set)[0]
+        output = self._shortcut(
+            engine_of(process_set), process_set, ALLREDUCE, tensor, name, op, prescale_factor, postscale_factor
+        )
+        if output is not None:
+            return output
         return self._blocking.allreduce([tensor], name, op, prescale_factor, postscale_factor, process_set)[0]
 
     def allreduce_(
@@ -56,7 +64,12 @@ class Reductions(Generic[T]):
         """`allreduce` in place. Returns `tensor`."""
         if op is None or average is not None:
             op = _choose_op(op, average, name, process_set)
-        return self._blocking.allreduce_one(tensor, True, name, op, prescale_factor, postscale_factor, process_set)
+        output = self._shortcut(
+            engine_of(process_set), process_set, ALLREDUCE_IN_PLACE, tensor, name, op, prescale_factor, postscale_factor
+        )
+        if output is not None:
+            return output
+        return self.grouped_allreduce_([tensor], None, name, op, prescale_factor, postscale_factor, process_set)[0]
 
     def allreduce_async(
         self,
@@ -170,6 +183,12 @@ class Reductions(Generic[T]):
 
         If the rows don't divide evenly, the first ranks get one more.
         """
+        if compression is NoneCompressor:
+            output = self._shortcut(
+                engine_of(process_set), process_set, REDUCESCATTER, tensor, name, op, prescale_factor, postscale_factor
+            )
+            if output is not None:
+                return output
         return self.grouped_reducescatter(
             [tensor], name, compression, op, process_set, prescale_factor, postscale_factor
         )[0]
@@ -231,6 +250,6 @@ def _compressed(
 
 def _choose_op(op: int | None, average: bool | None, name: str | None, process_set: ProcessSet) -> int:
     if average is None:
-        return ReduceOp.Average if op is None else op
+        return _AVERAGE if op is None else op
     with calls.Preparing(Kind.ALLREDUCE, name, process_set):
         return choose_op(op, average, stacklevel=4)

@@ -8,8 +8,9 @@ from halay._api import calls
 from halay._api.adapter import T
 from halay._api.blocking import Blocking
 from halay._api.handles import Handle
+from halay._api.shortcuts import ALLGATHER, ALLTOALL, BROADCAST, BROADCAST_IN_PLACE
 from halay._request import Kind
-from halay._runtime.process_sets import ProcessSet, global_process_set
+from halay._runtime.process_sets import ProcessSet, engine_of, global_process_set
 
 _first = itemgetter(0)
 
@@ -18,10 +19,12 @@ class Transfers(Generic[T]):
     def __init__(self, blocking: Blocking[T]) -> None:
         self._blocking = blocking
         self._adapter = blocking.adapter
+        self._shortcut = blocking.shortcut
 
     def allgather(self, tensor: T, name: str | None = None, process_set: ProcessSet = global_process_set) -> T:
         """Return the ranks' tensors joined along the first dimension, which may differ between them."""
-        return self._blocking.allgather([tensor], name, process_set)[0]
+        output = self._shortcut(engine_of(process_set), process_set, ALLGATHER, tensor, name, 0, 1.0, 1.0)
+        return self._blocking.allgather([tensor], name, process_set)[0] if output is None else output
 
     def allgather_async(
         self, tensor: T, name: str | None = None, process_set: ProcessSet = global_process_set
@@ -47,12 +50,16 @@ class Transfers(Generic[T]):
         self, tensor: T, root_rank: int, name: str | None = None, process_set: ProcessSet = global_process_set
     ) -> T:
         """Return a copy of the root's tensor. `root_rank` is a rank of the job, not a position in the set."""
-        return self._blocking.broadcast(tensor, root_rank, name, process_set)
+        output = self._shortcut(engine_of(process_set), process_set, BROADCAST, tensor, name, root_rank, 1.0, 1.0)
+        return self._blocking.broadcast(tensor, root_rank, name, process_set) if output is None else output
 
     def broadcast_(
         self, tensor: T, root_rank: int, name: str | None = None, process_set: ProcessSet = global_process_set
     ) -> T:
         """`broadcast` in place. Returns `tensor`."""
+        engine = engine_of(process_set)
+        if self._shortcut(engine, process_set, BROADCAST_IN_PLACE, tensor, name, root_rank, 1.0, 1.0) is not None:
+            return tensor
         return calls.broadcast(self._adapter, [tensor], True, name, root_rank, process_set).run()[0]
 
     def broadcast_async(
@@ -74,6 +81,10 @@ class Transfers(Generic[T]):
 
         Without `splits` the rows are divided evenly. With it, the counts received are returned as well.
         """
+        if splits is None:
+            output = self._shortcut(engine_of(process_set), process_set, ALLTOALL, tensor, name, 0, 1.0, 1.0)
+            if output is not None:
+                return output
         output, received = self._blocking.alltoall(tensor, splits, name, process_set)
         return output if splits is None else (output, self._adapter.counts(received, splits))
 

@@ -10,10 +10,11 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from halay._config import THREAD_NAME, Patience
 from halay._diagnosis.account import Call
+from halay._engine.controls import Controls
 from halay._engine.courier import Courier
 from halay._engine.devices import Devices
 from halay._engine.execute import Agreed, Executor
@@ -25,6 +26,7 @@ from halay._engine.stopwatch import Stopwatch
 from halay._engine.switch import Switch
 from halay._engine.wheel import Claim, Wheel
 from halay._errors import HorovodInternalError
+from halay._native import Channel
 from halay._plan.members import Members, describe_call
 from halay._plan.posts import Announcement, Stance
 from halay._request import Addresses, Kind, Label, Payloads, Request, Signature, pack_counts, unpack_counts
@@ -59,7 +61,7 @@ class Engine:
         self.me = me
         # How many calls of `join` have returned.
         self.joins = 0
-        self.calls = 0  # Of any kind, for `halay status`.
+        self._calls = 0
         # None unless the timeline or --profile is on. Any thread may change it.
         self.recorder: Recorder | None = None
         self.address = address
@@ -78,6 +80,15 @@ class Engine:
         self._names_in_flight: dict[tuple[Kind, Label | None], Operation] = {}
         self._progress: list[threading.Thread] = []
         self._is_closed = False
+        rounds = self._rounds
+        self.controls = Controls(
+            self._transport, wheel.holder, rounds.unfinished, self._names_in_flight, {}, rounds, wheel.ring
+        )
+
+    @property
+    def calls(self) -> int:
+        """Of any kind, for `halay status`."""
+        return self._calls + (self._transport.shortcuts() if isinstance(self._transport, Channel) else 0)
 
     def allreduce(
         self, signature: Signature, name: str | None, sources: Addresses, targets: Addresses, owner: object
@@ -88,7 +99,7 @@ class Engine:
             return
         label = next(self._rounds.numbers) if name is None else self._check_name(signature, name)
         arguments = (signature.layouts, sources, targets, signature.digest, label)
-        self.calls += 1
+        self._calls += 1
         if not self._try_directly(signature, label, self._transport.allreduce, arguments):
             self._run_in_rounds(label, Request(signature, name, sources, targets, owner=owner))
 
@@ -98,6 +109,21 @@ class Engine:
         if (recorder := self.recorder) is not None:
             return _record(recorder, self._run, label, request, yields)
         return self._run(label, request, yields)
+
+    def carry_on(self, request: Request, label: Label, payloads: Payloads | None) -> None:
+        """Finish a call that began on the shortcut. With `payloads` it is agreed, and this thread has the wheel."""
+        if payloads is None:
+            self._run_in_rounds(label, request)
+        else:
+            self._executor.run(Agreed(request.signature, payloads, request))
+
+    def give_up(self, error: BaseException, signature: Signature, label: Label | None) -> NoReturn:
+        """After an error on the direct path."""
+        if isinstance(error, Fault):
+            self._report_loss(error.args[1])
+            raise self._explain(error, describe_call(signature, label)) from None
+        self._abort_for(error)
+        raise error
 
     def barrier(self) -> None:
         self.run(Request(_BARRIER))
@@ -201,6 +227,7 @@ class Engine:
                     thread.join(_CLOSE_SECONDS)
             self._devices.wait_until_ended()
         self._transport.close()
+        self.controls.recipes.clear()
 
     def _find_recorder(self) -> "Recorder | None":
         return self.recorder
@@ -217,7 +244,7 @@ class Engine:
         self.stopwatch.time(operation, self._serve, lambda: operation.is_done)
 
     def _label(self, request: Request) -> Label | None:
-        self.calls += 1
+        self._calls += 1
         if request.name is not None:
             return self._check_name(request.signature, request.name)
         return None if request.signature is _BARRIER else next(self._rounds.numbers)
@@ -243,12 +270,8 @@ class Engine:
             if self._names_in_flight:
                 self._names_in_flight.clear()
             return result
-        except Fault as fault:
-            self._report_loss(fault.args[1])
-            raise self._explain(fault, describe_call(signature, label)) from None
         except BaseException as error:
-            self._abort_for(error)
-            raise
+            self.give_up(error, signature, label)
         finally:
             if holder and holder[0] is claim:
                 del holder[0]

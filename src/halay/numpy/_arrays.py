@@ -1,6 +1,6 @@
 """NumPy arrays as the shared code sees them."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeAlias, cast
 
 import numpy as np
@@ -35,6 +35,16 @@ class ArrayAdapter:
 
     def empty(self, like: Array, shape: Sequence[int]) -> Array:
         return np.empty(shape, like.dtype)
+
+    def readers(self) -> Mapping[type, object]:
+        return {np.ndarray: None}
+
+    def doubts(self, like: Array, in_place: bool) -> tuple[Callable[[Array], object], ...]:
+        return ()
+
+    def allocator(self, like: Array, shape: tuple[int, ...]) -> Callable[[Array], Array]:
+        dtype = like.dtype
+        return lambda _: np.empty(shape, dtype)
 
     def hold(self, tensor: Array) -> object:
         return tensor

@@ -1,18 +1,23 @@
 """Tensors as the shared code sees them."""
 
+import functools
+import math
 import operator
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import cast
 
 import torch
 from torch import Tensor
 
 from halay._api.devices import BACKENDS, say_staged
+from halay._native import prefer_huge_pages
 from halay._request import Address, Memory, OnDevice
 from halay.torch._compat import is_symbolic_zero
 
 # Then CPU tensors take the path of a GPU's, which is how that is tested.
 _CPU_IS_DEVICE = "cpu" in BACKENDS
+# A new tensor of this size often gets new pages, and faulting in small ones takes longer than the collective.
+_HUGE_BYTES = 4 << 20
 
 
 class TensorAdapter:
@@ -68,7 +73,30 @@ class TensorAdapter:
             tensor.copy_(result)
 
     def empty(self, like: Tensor, shape: Sequence[int]) -> Tensor:
-        return like.new_empty(shape)
+        tensor = like.new_empty(shape)
+        if tensor.nbytes >= _HUGE_BYTES and type(tensor) is Tensor and tensor.is_cpu:
+            prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
+        return tensor
+
+    def readers(self) -> Mapping[type, object]:
+        if _CPU_IS_DEVICE:
+            return {}
+        return dict.fromkeys((Tensor, torch.nn.Parameter), getattr(Tensor, "__dlpack_c_exchange_api__", _read))
+
+    def doubts(self, like: Tensor, in_place: bool) -> tuple[Callable[[Tensor], object], ...]:
+        conjugated = (Tensor.is_conj,) if like.is_complex() else ()
+        recorded = () if in_place else (operator.attrgetter("requires_grad"),)
+        return Tensor.is_neg, *conjugated, *recorded
+
+    def allocator(self, like: Tensor, shape: tuple[int, ...]) -> Callable[[Tensor], Tensor]:
+        if math.prod(shape) * like.element_size() >= _HUGE_BYTES:
+            return functools.partial(self.empty, shape=shape)
+        # An axis of length 1 may have any stride, which empty_like would keep.
+        return (
+            torch.empty_like
+            if shape == like.shape and (len(shape) < 2 or 1 not in shape)
+            else operator.methodcaller("new_empty", shape)
+        )
 
     def hold(self, tensor: Tensor) -> object:
         return tensor.untyped_storage()
@@ -84,6 +112,11 @@ class TensorAdapter:
 
 
 adapter = TensorAdapter()
+
+
+def _read(tensor: Tensor) -> tuple[int, ...]:
+    """For a torch without DLPack's exchange API."""
+    return (tensor.data_ptr(), *tensor.shape) if tensor.is_cpu and tensor.is_contiguous() else ()
 
 
 def _strided(tensor: Tensor, pointer: int) -> Memory:
