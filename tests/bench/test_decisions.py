@@ -63,6 +63,10 @@ def test_sizes(text, shown):
         ("--sizes=999999GiB", "more memory"),
         ("--peers=nccl", "not one of gloo, mpich, openmpi, horovod, "),
         ("--horovod=/no/such/python", "is not a program"),
+        ("--plot=plot.txt", "must end in .svg"),
+        ("--hosts=a.test", "needs two"),
+        ("--hostfile=/no/such/file", "/no/such/file"),
+        ("--hosts=a.test:2 --parts=scale", "only on this machine"),
         ("--repeats=0", "1 or more"),
         ("--num-proc=1", "2 or more"),
         ("--turn-seconds=nan", "above 0"),
@@ -71,7 +75,7 @@ def test_sizes(text, shown):
 )
 def test_bad_options_are_refused(arguments, cause, capsys):
     with pytest.raises(SystemExit, match="2"):
-        main(["--peers=none", arguments])
+        main(["--peers=none", *arguments.split()])
     assert cause in capsys.readouterr().err
 
 

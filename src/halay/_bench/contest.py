@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from halay._bench.contestants import Contestant
 from halay._bench.job import Job, JobFailure
+from halay._bench.remote_job import RemoteJob
 
 T = TypeVar("T")
 
@@ -38,7 +39,10 @@ class Contest:
 @contextlib.contextmanager
 def open_contest(contestants: Sequence[Contestant], ranks: int, timeout: float) -> Iterator[Contest]:
     with contextlib.ExitStack() as stack:
-        jobs = {contestant.name: Job(contestant, contestant.ranks or ranks, timeout) for contestant in contestants}
+        jobs = {
+            each.name: (RemoteJob if each.is_remote else Job)(each, each.ranks or ranks, timeout)
+            for each in contestants
+        }
         for job in jobs.values():
             stack.callback(job.close)
         contest = Contest(contestants, jobs)

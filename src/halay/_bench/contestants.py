@@ -55,6 +55,7 @@ class Contestant:
     library_aliases: Mapping[str, str] = field(default_factory=dict)  # file name to path, for the loader
     python: str | None = None  # that of another environment
     ranks: int | None = None  # if it has another number than its rivals
+    is_remote: bool = False
 
 
 @dataclass(frozen=True)
@@ -131,9 +132,10 @@ def halay_alone(name: str, framework: str, ranks: int) -> Contestant:
     return Contestant(name, Role.HALAY, f"halay.{framework}", (), VERSION, _halay_run(ranks), ranks=ranks)
 
 
-def lack_of(framework: str, part: str) -> list[Absence]:
-    reason = _NO_TENSORFLOW if framework == "tensorflow" else f"PyTorch is not installed. {_INSTALL_EXTRA}"
-    return [] if _installed_version(framework) else [Absence(part, reason)]
+def lack_of(package: str, key: str) -> list[Absence]:
+    name = "PyTorch" if package == "torch" else package
+    reason = _NO_TENSORFLOW if package == "tensorflow" else f"{name} is not installed. {_INSTALL_EXTRA}"
+    return [] if _installed_version(package) else [Absence(key, reason)]
 
 
 def _halay_run(ranks: int) -> tuple[str, ...]:

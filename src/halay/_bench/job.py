@@ -11,7 +11,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, TypeVar
 
 from halay._bench.contestants import Contestant
 from halay._bench.rank import socket_in
@@ -19,6 +19,8 @@ from halay._bench.rank import socket_in
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 _SECONDS_TO_EXIT = 5.0
 _LOG_LINES_SHOWN = 12
+
+Readable = TypeVar("Readable", socket.socket, IO[bytes])
 
 
 class JobFailure(Exception):
@@ -28,6 +30,14 @@ class JobFailure(Exception):
 def failure_with_log(cause: str, log: Path) -> JobFailure:
     lines = [line for line in log.read_text(errors="replace").splitlines() if line.strip()]
     return JobFailure("\n    ".join([cause, *lines[-_LOG_LINES_SHOWN:]]))
+
+
+def result_of(line: bytes) -> Any:
+    """From a rank's answer."""
+    answer = json.loads(line)
+    if "wrong" in answer:
+        raise JobFailure(f"wrong result: {answer['wrong']}")
+    return answer["result"]
 
 
 def end_launcher(launcher: "subprocess.Popen[bytes]") -> None:
@@ -55,16 +65,17 @@ class Job:
         self._ranks = ranks
         self._timeout = timeout
         self._connections: list[socket.socket] = []
+        self._listeners: list[socket.socket] = []
         self._resources = contextlib.ExitStack()
 
     def start(self) -> None:
         """Returns at once, so that several jobs can do their imports at the same time."""
-        folder = self._resources.enter_context(tempfile.TemporaryDirectory(prefix="halay-bench-"))
-        self._log = Path(folder, "output")
-        self._listener = self._resources.enter_context(socket.socket(socket.AF_UNIX))
+        folder = self._make_folder()
+        listener = self._resources.enter_context(socket.socket(socket.AF_UNIX))
+        self._listeners.append(listener)
         with socket_in(Path(folder)) as address:
-            self._listener.bind(address)
-        self._listener.listen(self._ranks)
+            listener.bind(address)
+        listener.listen(self._ranks)
         python, working_folder = [sys.executable, "-P"], None
         if self._contestant.python:
             python, working_folder = [self._contestant.python, "-E", "-B"], folder
@@ -75,32 +86,13 @@ class Job:
             for name, library in aliases.items():
                 Path(folder, name).symlink_to(library)
             environment["LD_LIBRARY_PATH"] = f"{folder}:{os.environ.get('LD_LIBRARY_PATH', '')}".rstrip(":")
-        try:
-            with self._log.open("wb") as log:
-                self._launcher = subprocess.Popen(
-                    [*self._contestant.launcher, *command],
-                    env=environment,
-                    cwd=working_folder,
-                    stdin=subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=log,
-                    start_new_session=True,  # Ctrl-C reaches this process alone, which then ends the job
-                )
-        except OSError as error:
-            raise JobFailure(f"{self._contestant.launcher[0]} can't be started: {error.strerror}") from None
-        self._resources.callback(self._end_processes)
+        self._launch(command, environment, working_folder)
 
     def wait_until_ready(self) -> None:
         deadline = time.monotonic() + self._timeout
         while len(self._connections) < self._ranks:
-            self._wait_for([self._listener], deadline)
-            self._connections.append(self._listener.accept()[0])
-        sizes = set(self._collect(deadline))
-        if sizes != {self._ranks}:
-            raise JobFailure(
-                f"its ranks found themselves in a job of {min(sizes)}, not {self._ranks}. "
-                "The library that they loaded doesn't belong to their launcher."
-            )
+            self._connections.append(self._wait_for(self._listeners, deadline).accept()[0])
+        self._check_sizes(self._collect(deadline))
 
     def ask(self, task: str, **arguments: Any) -> list[Any]:
         """Has every rank run `task`, and returns their results in no particular order."""
@@ -114,6 +106,36 @@ class Job:
 
     def close(self) -> None:
         self._resources.close()
+
+    def _make_folder(self) -> str:
+        folder = self._resources.enter_context(tempfile.TemporaryDirectory(prefix="halay-bench-"))
+        self._log = Path(folder, "output")
+        return folder
+
+    def _launch(
+        self, command: list[str], environment: dict[str, str], folder: str | None = None, streams: int | None = None
+    ) -> None:
+        try:
+            with self._log.open("ab") as log:
+                self._launcher = subprocess.Popen(
+                    [*self._contestant.launcher, *command],
+                    env=environment,
+                    cwd=folder,
+                    stdin=streams or subprocess.DEVNULL,
+                    stdout=streams or log,
+                    stderr=log,
+                    start_new_session=True,  # Ctrl-C reaches this process alone, which then ends the job
+                )
+        except OSError as error:
+            raise JobFailure(f"{self._contestant.launcher[0]} can't be started: {error.strerror}") from None
+        self._resources.callback(self._end_processes)
+
+    def _check_sizes(self, sizes: list[int]) -> None:
+        if set(sizes) != {self._ranks}:
+            raise JobFailure(
+                f"its ranks found themselves in a job of {min(sizes)}, not {self._ranks}. "
+                "The library that they loaded doesn't belong to their launcher."
+            )
 
     def _send(self, message: dict[str, Any]) -> None:
         for connection in self._connections:
@@ -130,17 +152,13 @@ class Job:
             except ConnectionError:
                 received = b""
             if not received:
-                self._launcher_exits_within(_SECONDS_TO_EXIT)  # its last words say why
-                raise self._failure("a rank ended early")
+                raise self._early_end()
             pending[connection] += received
             if received.endswith(b"\n"):
-                answer = json.loads(pending.pop(connection))
-                if "wrong" in answer:
-                    raise JobFailure(f"wrong result: {answer['wrong']}")
-                results.append(answer["result"])
+                results.append(result_of(pending.pop(connection)))
         return results
 
-    def _wait_for(self, sockets: list[socket.socket], deadline: float) -> socket.socket:
+    def _wait_for(self, sockets: list[Readable], deadline: float) -> Readable:
         poller = select.poll()
         for each in sockets:
             poller.register(each, select.POLLIN)
@@ -151,15 +169,18 @@ class Job:
                 raise self._failure(f"no answer in {self._timeout:g} s (raise --timeout if it is just slow)")
         return next(each for each in sockets if each.fileno() == events[0][0])
 
+    def _early_end(self) -> JobFailure:
+        self._launcher_exits_within(_SECONDS_TO_EXIT)  # its last words say why
+        return self._failure("a rank ended early")
+
     def _failure(self, cause: str) -> JobFailure:
         return failure_with_log(cause, self._log)
 
     def _end_processes(self) -> None:
         # The launcher goes first: told to stop, it ends its ranks and removes their shared memory.
         self._launcher.terminate()
-        for connection in self._connections:
-            connection.close()
-        self._listener.close()
+        for each in (*self._connections, *self._listeners):
+            each.close()
         end_launcher(self._launcher)
 
     def _launcher_exits_within(self, seconds: float) -> bool:

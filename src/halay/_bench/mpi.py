@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -71,6 +72,13 @@ def identify(build_details: str) -> tuple[str, str] | None:
         if match := re.search(pattern, build_details):
             return family, match[1]
     return None
+
+
+def identify_mpirun(folders: Iterable[str]) -> tuple[str, str] | None:
+    """The family and version of the first in those folders."""
+    path = os.pathsep.join(folders)
+    program = shutil.which("mpirun", path=path) or shutil.which("mpiexec", path=path)
+    return identify(_ask_version(Path(program))) if program else None
 
 
 def settings(installation: Installation, ranks: int, crowded: bool) -> tuple[tuple[str, ...], dict[str, str]]:

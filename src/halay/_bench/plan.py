@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from halay._bench.collectives import EXCHANGES, SHARE_OF_A_TURN, cases
 from halay._bench.contestants import Contestant
 from halay._bench.dtypes import DTYPES
+from halay._bench.remote import RemoteHosts
 from halay._bench.scale import LARGEST
 from halay._bench.training import KERAS_MODELS
 
 # Rough figures of a small machine. They serve only to say how long a run will take.
-_SECONDS_FOR_A_BYTE = 3e-9  # in a turn: a few calls, and the check
+_SECONDS_FOR_A_BYTE = 4e-9  # in a turn: a few calls, and the check
+_CALLS_IN_A_TURN = 4
 _SECONDS_TO_IMPORT = 2.0
 _IMPORTS = {"torch": 1, "tensorflow": 2, "numpy": 0.1}
 
@@ -29,19 +31,30 @@ class Plan:
     link_sizes: list[int]
     link_megabits: int
     horovod: str | None  # the Python of its environment
+    hosts: RemoteHosts | None
 
     def models_for(self, part: str) -> list[str]:
         return [model for model in self.models if model in KERAS_MODELS or part not in ("tape", "fit")]
 
+    def seconds_on_link(self, size: int) -> float:
+        return _CALLS_IN_A_TURN * 8 * size / (self.link_megabits * 1e6)
+
+    def seconds_of_a_turn(self, size: int, length: float) -> float:
+        """`length` is the share of a whole turn that it is meant to take. A large size takes longer."""
+        return max(self.turn_seconds * length, self.seconds_on_link(size) if self.hosts else size * _SECONDS_FOR_A_BYTE)
+
+    def shares_of_sizes(self, length: float) -> dict[int, float]:
+        seconds = {size: self.seconds_of_a_turn(size, length) for size in self.sizes}
+        return {size: each / sum(seconds.values()) for size, each in seconds.items()}
+
 
 def expected_seconds(plan: Plan, contestants: Sequence[Contestant], cores: int) -> dict[str, float]:
     """For each part of the plan."""
-    crowding = max(1.0, plan.ranks / cores)
+    crowding = 1.0 if plan.hosts else max(1.0, plan.ranks / cores)
     start = _SECONDS_TO_IMPORT * crowding
 
     def calls(share: float) -> float:
-        turns = (max(plan.turn_seconds * share, size * _SECONDS_FOR_A_BYTE * crowding) for size in plan.sizes)
-        return (plan.repeats + 1) * sum(turns)
+        return (plan.repeats + 1) * crowding * sum(plan.seconds_of_a_turn(size, share) for size in plan.sizes)
 
     def training(part: str, preparation: float = 0.5) -> float:
         return len(plan.models_for(part)) * (preparation * crowding + plan.repeats * 2.5 * plan.turn_seconds)
@@ -55,7 +68,7 @@ def expected_seconds(plan: Plan, contestants: Sequence[Contestant], cores: int) 
         "fit": training("fit", 8),
     }
     seconds = {part: each * sum(part in one.parts for one in contestants) for part, each in for_each_contestant.items()}
-    on_link = sum(max(plan.turn_seconds, 5 * 8 * size / (plan.link_megabits * 1e6)) for size in plan.link_sizes)
+    on_link = sum(max(plan.turn_seconds, plan.seconds_on_link(size)) for size in plan.link_sizes)
     seconds |= {
         "startup": (2 * plan.repeats + 1) * start * sum(_IMPORTS[framework] for framework in plan.frameworks),
         "scale": 12 * start + plan.repeats * (1 + 10 * plan.turn_seconds),

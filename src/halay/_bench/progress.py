@@ -24,9 +24,9 @@ class Progress:
         self.clear()
         print(text, file=sys.stderr)
 
-    def stage(self, part: str, stages: int, title: str) -> Callable[[int], None]:
-        """Begins one of a part's `stages`, and returns what to call before each of its repeats."""
-        start, share = self._done, self._shares[part] / stages
+    def stage(self, part: str, share: float, title: str) -> Callable[[int], None]:
+        """Begins a stage that is that share of its part, and returns what to call before each of its repeats."""
+        start, share = self._done, self._shares[part] * share
         self._done += share
         self._show(start, title)
 

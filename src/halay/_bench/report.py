@@ -18,6 +18,7 @@ from halay._bench.sizes import format_size
 from halay._bench.startup import StartupResult
 from halay._bench.tables import Cell, number, table, with_range, with_spread
 from halay._bench.training import STYLES, TrainingResult
+from halay._launch.job import list_hosts
 
 
 def as_json(results: Results) -> str:
@@ -33,8 +34,9 @@ def as_text(results: Results) -> str:
         if each.role is not Role.REFERENCE and NEW_OUTPUT not in each.name
     )
     versions |= dict.fromkeys(f"{name} ({version})" for name, version in results.recovery_versions.items())
+    where = list_hosts(list(plan.hosts.names)) if plan.hosts else f"{machine.describe()}, {machine.system}"
     paragraphs = [
-        f"{plan.ranks} ranks on {machine.cores} cores of {machine.processor}, {machine.system}, "
+        f"{plan.ranks} ranks on {where}, "
         f"Python {machine.python}. Medians of {plan.repeats} repeats, with their range or ± half of it.\n"
         f"{', '.join(versions)}".rstrip(),
         *_allreduce_paragraphs(results),
@@ -58,7 +60,8 @@ def _allreduce_paragraphs(results: Results) -> Iterator[str]:
     rows = results.allreduce
     if not rows:
         return
-    yield 'Allreduce, in-place float32 sum, in microseconds. In "copy" every rank copies that much at once.'
+    copy = "" if results.plan.hosts else ' In "copy" every rank copies that much at once.'
+    yield f"Allreduce, in-place float32 sum, in microseconds.{copy}"
     yield table((row.contestant, format_size(row.size), with_spread(row.seconds, 1e6)) for row in rows)
     if ratios := results.allreduce_ratios:
         yield f"Each one's time divided by that of {ratios[0].compared_with}, which is the faster above 1."
@@ -128,6 +131,9 @@ def _training_paragraphs(results: Results) -> Iterator[str]:
             remarks = dict.fromkeys(f"{row.contestant} {row.remark}" for row in rows if row.remark)
             yield "\n".join([f"Training {style}.", *remarks])
             yield _training_table(rows)
+    if results.plan.hosts:
+        yield "A step with communication, in milliseconds."
+        yield table(_step_cells(results.training))
 
 
 def _startup_paragraphs(rows: Sequence[StartupResult], ranks: int) -> Iterator[str]:

@@ -26,6 +26,9 @@ class Machine:
     system: str
     python: str
 
+    def describe(self) -> str:
+        return f"{self.cores} cores of {self.processor}"
+
 
 @dataclass(kw_only=True)
 class Measurements:

@@ -7,7 +7,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from halay._bench.allreduce import compare_with_first, measure_allreduce
-from halay._bench.collectives import EXCHANGES, cases, compare_collectives, measure_collective, measure_exchange
+from halay._bench.collectives import (
+    EXCHANGES,
+    SHARE_OF_A_TURN,
+    cases,
+    compare_collectives,
+    measure_collective,
+    measure_exchange,
+)
 from halay._bench.contest import Contest, open_contest
 from halay._bench.contestants import (
     TRAINING_PARTS,
@@ -27,6 +34,7 @@ from halay._bench.plain import measure_plain
 from halay._bench.plan import Plan, expected_seconds
 from halay._bench.progress import Progress
 from halay._bench.recovery import measure_recovery
+from halay._bench.remote import line_up_remotely
 from halay._bench.results import BackEnds, BetweenHosts, Machine, Measurements, Results
 from halay._bench.scale import growths, measure_growth
 from halay._bench.sizes import format_size
@@ -36,11 +44,15 @@ from halay._config import usable_cores
 
 
 def run(plan: Plan) -> Results:
-    present, absent = line_up(plan.ranks, plan.parts, plan.peers, plan.horovod)
+    if plan.hosts:
+        present, absent = line_up_remotely(plan.hosts, plan.parts, plan.peers)
+    else:
+        present, absent = line_up(plan.ranks, plan.parts, plan.peers, plan.horovod)
     results = Results(plan=plan, machine=_describe_machine(), contestants=present, absent=absent)
     expected = expected_seconds(plan, present, results.machine.cores)
     progress = Progress(expected, plan.repeats)
-    progress.say(f"Measuring {', '.join(plan.parts)}. That will take {_roughly(sum(expected.values()))}.")
+    link = f" on a link of {plan.link_megabits:,} Mbit/s" if plan.hosts else ""
+    progress.say(f"Measuring {', '.join(plan.parts)}. That will take {_roughly(sum(expected.values()))}{link}.")
     try:
         _Run(results, progress).measure()
     finally:
@@ -71,21 +83,22 @@ class _Run:
 
     def _main_contest(self) -> None:
         results, plan, stage = self._results, self._plan, self._progress.stage
+        whole, short = (plan.shares_of_sizes(length) for length in (1, SHARE_OF_A_TURN))
         entered = {part for contestant in results.contestants for part in contestant.parts}
         with self._contest(results, plan.ranks, "") as contest:
             for size in plan.sizes if "allreduce" in entered else ():
-                on_repeat = stage("allreduce", len(plan.sizes), f"allreduce of {format_size(size)}")
+                on_repeat = stage("allreduce", whole[size], f"allreduce of {format_size(size)}")
                 results.allreduce += measure_allreduce(contest, size, *self._turns, on_repeat)
             calls = [(name, size) for name in EXCHANGES for size in plan.sizes if "collectives" in entered]
             for name, size in calls:
-                on_repeat = stage("collectives", len(calls), f"{name} of {format_size(size)}")
+                on_repeat = stage("collectives", short[size] / len(EXCHANGES), f"{name} of {format_size(size)}")
                 results.collectives += measure_exchange(contest, name, size, *self._turns, on_repeat)
             for size in plan.sizes if "dtypes" in entered else ():
-                on_repeat = stage("dtypes", len(plan.sizes), f"{format_size(size)} of each dtype")
+                on_repeat = stage("dtypes", short[size], f"{format_size(size)} of each dtype")
                 results.dtypes += measure_dtypes(contest, size, *self._turns, on_repeat)
             for part in TRAINING_PARTS:
                 for model in (models := plan.models_for(part) if part in entered else []):
-                    on_repeat = stage(part, len(models), f"training the {model} model {STYLES[part]}")
+                    on_repeat = stage(part, 1 / len(models), f"training the {model} model {STYLES[part]}")
                     results.training += measure_training(contest, part, model, *self._turns, on_repeat)
                 if part in entered and not models:
                     results.absent.append(Absence(part, "the transformer is PyTorch's. Choose other --models."))
@@ -93,7 +106,7 @@ class _Run:
     def _startup(self) -> None:
         results, plan = self._results, self._plan
         for framework in plan.frameworks:
-            on_repeat = self._progress.stage("startup", len(plan.frameworks), f"start-up with {framework}")
+            on_repeat = self._progress.stage("startup", 1 / len(plan.frameworks), f"start-up with {framework}")
             if absent := lack_of(framework, f"start-up with {framework}"):
                 results.absent += absent
                 continue
@@ -106,7 +119,7 @@ class _Run:
         results, plan = self._results, self._plan
         for growth in (every := growths(plan.ranks)):
             title = f"{growth.title}, from {growth.usual.label} to {growth.large.label}"
-            on_repeat = self._progress.stage("scale", len(every), title)
+            on_repeat = self._progress.stage("scale", 1 / len(every), title)
             if absent := lack_of(growth.framework, title):
                 results.absent += absent
                 continue
@@ -126,10 +139,10 @@ class _Run:
         stages = len(calls) + len(trainings)
         with self._contest(part, plan.ranks, ", for torch.distributed") as contest:
             for call, size in calls:
-                on_repeat = stage("torch-distributed", stages, f"{call} of {format_size(size)}" if size else call)
+                on_repeat = stage("torch-distributed", 1 / stages, f"{call} of {format_size(size)}" if size else call)
                 part.collectives += measure_collective(contest, call, size, *self._turns, on_repeat)
             for style, model in trainings:
-                on_repeat = stage("torch-distributed", stages, f"training the {model} model {WRAPPERS[style]}")
+                on_repeat = stage("torch-distributed", 1 / stages, f"training the {model} model {WRAPPERS[style]}")
                 part.training += measure_training(contest, style, model, *self._turns, on_repeat)
         part.fsdp2_step_ratios = compare_steps([row for row in part.training if row.part == "fsdp2"])
 
@@ -145,10 +158,10 @@ class _Run:
                 return
             contest = stack.enter_context(self._contest(part, len(hosts) * plan.ranks, ", on two hosts"))
             for size in plan.link_sizes:
-                on_repeat = stage("hosts", stages, f"allreduce of {format_size(size)} on two hosts")
+                on_repeat = stage("hosts", 1 / stages, f"allreduce of {format_size(size)} on two hosts")
                 part.allreduce += measure_allreduce(contest, size, *self._turns, on_repeat)
             for model in plan.models:
-                on_repeat = stage("hosts", stages, f"training the {model} model on two hosts")
+                on_repeat = stage("hosts", 1 / stages, f"training the {model} model on two hosts")
                 part.training += measure_training(contest, "training", model, *self._turns, on_repeat)
         part.link_shares = link_shares(part.allreduce, plan.link_megabits)
         part.step_ratios = compare_steps(part.training)
@@ -162,7 +175,7 @@ class _Run:
             return
 
         def measure(where: str, hosts: Sequence[Prefix], ranks: int) -> None:
-            on_repeat = self._progress.stage("recovery", 2, f"recovery of {', '.join(names)} on {where}")
+            on_repeat = self._progress.stage("recovery", 1 / 2, f"recovery of {', '.join(names)} on {where}")
             rows, failures = measure_recovery(names, hosts, ranks, plan.repeats, plan.timeout, on_repeat)
             results.recovery += rows
             results.failures |= {f"{name} in recovery on {where}": reason for name, reason in failures.items()}

@@ -8,6 +8,7 @@ from halay._bench.figures import Figure, calls_per_batch, samples_per_turn, slow
 
 K = TypeVar("K", bound=Hashable)
 _SHARE_FOR_WARMING = 0.25
+_MOST_OVERRUN = 3
 
 
 class Lane(NamedTuple):
@@ -27,7 +28,7 @@ def time_in_turns(
     def turn(key: K, seconds: float) -> float:
         name, task, arguments = lanes[key]
         calls = calls_per_batch(latest[key]) if key in latest else 1
-        batches = samples_per_turn(calls * latest[key], seconds) if key in latest else 2
+        batches = _batches(calls * latest[key], seconds) if key in latest else 2
         answers = contest.take_turns([name], lambda _, job: job.ask(task, calls=calls, batches=batches, **arguments))
         latest[key] = slowest_rank_median(answers[name]) if answers else seconds
         return latest[key]
@@ -42,3 +43,9 @@ def time_in_turns(
         for key in rotated(list(lanes), repeat):
             times[key].append(turn(key, turn_seconds))
     return {key: Figure.of(each) for key, each in times.items() if lanes[key].contestant not in contest.failures}
+
+
+def _batches(seconds_per_batch: float, turn_seconds: float) -> int:
+    """A call that is longer than a turn gets its median from the repeats alone."""
+    affordable = max(1, int(_MOST_OVERRUN * turn_seconds / seconds_per_batch))
+    return min(affordable, samples_per_turn(seconds_per_batch, turn_seconds))

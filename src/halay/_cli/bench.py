@@ -2,35 +2,67 @@
 
 import argparse
 import contextlib
+import importlib
 import math
 import os
 import shutil
 import signal
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from types import FrameType
 
 from halay._bench.contestants import PARTS, PEERS
 from halay._bench.plan import Plan, memory_needed
+from halay._bench.remote import REMOTE_PARTS, choose_hosts
 from halay._bench.report import as_json, as_text
+from halay._bench.results import Results
 from halay._bench.run import run
 from halay._bench.sizes import parse_size
 from halay._bench.startup import FRAMEWORKS
 from halay._bench.training import MODELS
 from halay._errors import notice
+from halay._launch.job import LaunchError
 
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_SIZES_ON_HOSTS = "4,4KiB,64KiB,1MiB,16MiB"
+_SIZES = f"{_SIZES_ON_HOSTS},128MiB"
+_PLOTTED_PARTS = (*REMOTE_PARTS, "tape", "fit", "torch-distributed", "hosts")
+# The launcher's flag for each option that is handed on to it.
+_HOST_FLAGS = {
+    "ranks": "-np",
+    "hosts": "-H",
+    "hostfile": "--hostfile",
+    "ssh_port": "-p",
+    "ssh_identity_file": "-i",
+    "network_interface": "--network-interface",
+}
 
 
 def main(arguments: list[str]) -> int:
     parser = _parser()
     options = parser.parse_args(arguments)
+    flags = [
+        word for key, flag in _HOST_FLAGS.items() if (value := getattr(options, key)) for word in (flag, str(value))
+    ]
+    try:
+        ranks, hosts = choose_hosts(flags, os.environ)
+    except LaunchError as error:
+        parser.error(str(error))
+    possible = REMOTE_PARTS if hosts else PARTS
+    parts = list(possible) if "all" in options.parts else options.parts
+    if local := [part for part in parts if part not in possible]:
+        parser.error(
+            f"the part {local[0]} runs only on this machine. Choose from {', '.join(possible)}, or give -H localhost:2"
+        )
+    if options.plot and not set(parts) & set(_PLOTTED_PARTS):
+        parser.error(f"--plot draws none of these parts. Add one of {', '.join(_PLOTTED_PARTS)}")
     named_peers = [*(options.peers or ()), *["horovod"] * bool(options.horovod)]
     plan = Plan(
-        ranks=options.ranks,
-        parts=list(PARTS) if "all" in options.parts else options.parts,
+        ranks=ranks,
+        parts=parts,
         peers=list(PEERS) if options.peers is None else [peer for peer in PEERS if peer in named_peers],
-        sizes=options.sizes,
+        sizes=options.sizes or _sizes(_SIZES_ON_HOSTS if hosts else _SIZES),
         models=options.models,
         frameworks=options.frameworks,
         repeats=options.repeats,
@@ -39,8 +71,9 @@ def main(arguments: list[str]) -> int:
         link_sizes=options.link_sizes,
         link_megabits=options.link_mbit,
         horovod=options.horovod,
+        hosts=hosts,
     )
-    if memory_needed(plan) > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+    if not hosts and memory_needed(plan) > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
         parser.error(
             f"the largest collective needs {memory_needed(plan) >> 20:,} MiB, which is more memory than there is. "
             "Choose smaller --sizes or --link-sizes, or fewer ranks"
@@ -48,14 +81,31 @@ def main(arguments: list[str]) -> int:
     with _signals_unwind():
         results = run(plan)
     print(as_text(results))
-    if options.json:
-        try:
-            options.json.write_text(as_json(results))
-        except OSError as error:
-            notice(f"can't write {options.json}: {error.strerror}. Give --json another path.")
-            return 1
+    is_written = _write(options.json, "--json", partial(_write_json, results))
+    is_written &= _write(options.plot, "--plot", partial(_write_plot, results))
     named_but_absent = {absence.key for absence in results.absent} & {*named_peers, *options.parts}
-    return int(bool(results.all_failures() or named_but_absent or not results.has_figures()))
+    return int(bool(results.all_failures() or named_but_absent or not results.has_figures() or not is_written))
+
+
+def _write(path: Path | None, flag: str, write: Callable[[Path], bool]) -> bool:
+    try:
+        return path is None or write(path)
+    except OSError as error:
+        notice(f"can't write {path}: {error.strerror}. Give {flag} another path.")
+        return False
+
+
+def _write_json(results: Results, path: Path) -> bool:
+    path.write_text(as_json(results))
+    return True
+
+
+def _write_plot(results: Results, path: Path) -> bool:
+    from halay._bench.plot import write_plot
+
+    if not (is_drawn := write_plot(results, path)):
+        notice(f"{path} is not written, because the run has nothing to compare. See what it names above.")
+    return is_drawn
 
 
 @contextlib.contextmanager
@@ -94,21 +144,27 @@ def _parser() -> argparse.ArgumentParser:
         dest="ranks",
         metavar="N",
         type=_at_least(2),
-        default=2,
-        help="ranks on a host (default: 2)",
+        help="ranks (default: 2, or all the slots of the hosts)",
     )
+    hosts = parser.add_argument_group("hosts, as for halay run (default: the scheduler's allocation, or this machine)")
+    hosts.add_argument("-H", "--hosts", metavar="LIST", help="hosts and their slots, as in a:2,b:2")
+    hosts.add_argument("--hostfile", metavar="FILE", help="the same from a file")
+    hosts.add_argument("-p", "--ssh-port", metavar="N", help="port of the SSH servers")
+    hosts.add_argument("-i", "--ssh-identity-file", metavar="FILE", help="private key to log in with")
+    hosts.add_argument("--network-interface", metavar="LIST", help="use these interfaces")
     add("--parts", "LIST", _some_of((*PARTS, "all")), "allreduce,training", f"{', '.join(PARTS)} or all")
     add("--peers", "LIST", _some_of((*PEERS, "none")), None, f"{', '.join(PEERS)} or none (default: all found)")
     add("--horovod", "PYTHON", _program, None, "the Python of an environment that has real Horovod and PyTorch")
-    add("--sizes", "LIST", _sizes, "4,4KiB,64KiB,1MiB,16MiB,128MiB", "bytes in a collective")
-    add("--link-sizes", "LIST", _sizes, "4,1MiB,64MiB", "bytes in an allreduce between hosts")
-    add("--link-mbit", "N", _at_least(1), "1000", "the rate of the link between the hosts, in Mbit/s")
+    add("--sizes", "LIST", _sizes, None, f"bytes in a collective (default: {_SIZES}; less the last on hosts)")
+    add("--link-sizes", "LIST", _sizes, "4,1MiB,64MiB", "bytes in an allreduce of the part hosts")
+    add("--link-mbit", "N", _at_least(1), "1000", "the rate of its link, in Mbit/s")
     add("--models", "LIST", _some_of(MODELS), ",".join(MODELS), "models to train")
     add("--frameworks", "LIST", _some_of(FRAMEWORKS), "torch,numpy", f"for startup, of {', '.join(FRAMEWORKS)}")
     add("--repeats", "N", _at_least(1), "7", "turns that each contestant gets at each size and model")
     add("--turn-seconds", "SECONDS", _seconds, "0.2", "about how long a turn's timed part lasts")
     add("--timeout", "SECONDS", _seconds, "120", "how long a contestant may take to start, or for a turn")
     add("--json", "FILE", _writable, None, "also write the results, with every repeat, to this file")
+    add("--plot", "FILE", _plottable, None, "also draw the results in this .svg or .png file")
     return parser
 
 
@@ -143,6 +199,17 @@ def _seconds(text: str) -> float:
         if 0 < float(text) < math.inf:
             return float(text)
     raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")
+
+
+def _plottable(text: str) -> Path:
+    path = _writable(text)
+    if path.suffix.lower() not in (".svg", ".png"):
+        raise argparse.ArgumentTypeError(f"{text} must end in .svg or .png")
+    try:
+        importlib.import_module("halay._bench.plot")
+    except ImportError as error:
+        raise argparse.ArgumentTypeError(f"a plot needs matplotlib ({error}). Run: pip install matplotlib") from None
+    return path
 
 
 def _program(text: str) -> str:

@@ -8,6 +8,9 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+ANSWER_MARK = "halay-bench answers: "
+SECRET_VARIABLE = "HALAY_BENCH_SECRET"
+
 
 @contextlib.contextmanager
 def socket_in(folder: Path) -> Iterator[str]:

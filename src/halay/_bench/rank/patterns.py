@@ -22,7 +22,8 @@ def aligned_values(size: int, dtype: Any = np.float32) -> Values:
     """All contestants get memory from one allocator, since page size and alignment change their speed."""
     memory = np.empty(size + _CACHE_LINE, np.uint8)
     start = -memory.ctypes.data % _CACHE_LINE
-    return memory[start : start + size].view(dtype)
+    values: Values = memory[start : start + size].view(dtype)
+    return values
 
 
 def fill(values: Values, period: Values) -> None:

@@ -59,8 +59,8 @@ class _Block(nn.Module):
         self._mask = nn.Transformer.generate_square_subsequent_mask(_LENGTH)
 
     def forward(self, states: Tensor) -> Tensor:
-        states = self.layer(states, self._mask, is_causal=True)
-        return states
+        attended: Tensor = self.layer(states, self._mask, is_causal=True)
+        return attended
 
 
 def _transformer() -> nn.Module:
