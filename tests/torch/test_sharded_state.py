@@ -90,6 +90,8 @@ def test_what_would_use_a_part_for_the_whole_raises():
     run, optimizer = trained(1)
     with pytest.raises(RuntimeError, match=r"Read it from optimizer.state_dict\(\)"):
         optimizer.state[run.model[0].weight]
+    with pytest.raises(RuntimeError, match="spread over the ranks"):
+        pickle.dumps(optimizer.state)
     if hvd.rank() == 0:
         optimizer.load_state_dict(optimizer.state_dict())
     with pytest.raises(hvd.MismatchError, match="only rank 0 .* had the state replaced"):

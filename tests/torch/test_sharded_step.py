@@ -283,6 +283,35 @@ def test_a_lone_look_while_the_others_are_elsewhere_raises():
     assert_values(weight, [-1])
 
 
+@pytest.mark.parametrize("passes_elsewhere", [1, 2])
+def test_a_look_at_another_backward_than_the_others_raises(passes_elsewhere):
+    weight = leaf(0)
+    optimizer = descend(weight, shard=True)
+    with pytest.raises(hvd.MismatchError, match=r"used after 1 backward\(\) call\(s\) on one rank"):
+        for _ in range(passes_elsewhere if hvd.rank() else 2):
+            weight.sum().backward()
+            if hvd.rank() == 0:
+                weight.grad.norm()
+        optimizer.step()
+    assert_values(weight, [0])
+
+
+@pytest.mark.slow
+def test_compiled_code():
+    def script(run):
+        optimizer, forward = run.optimizer(), torch.compile(run.model, backend="aot_eager")
+        clip = torch.compile(lambda: nn.utils.clip_grad_norm_(run.model.parameters(), 0.1), backend="eager")
+        step = torch.compile(lambda: optimizer.step(), backend="eager")
+        for number in range(4):
+            optimizer.zero_grad()
+            run.loss(number, forward).backward()
+            if number > 1:
+                clip()
+            step()
+
+    assert compare(script) == 2
+
+
 def test_join():
     def train(**options):
         model = seeded(mlp)

@@ -7,6 +7,7 @@ with a **meeting**, so a rank that looks is answered by ranks that have gone on 
 
 import enum
 import functools
+import struct
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
@@ -14,6 +15,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from halay._api.gradient_options import Reduction
+from halay._errors import MismatchError
 from halay._request import Kind, Payloads, ReduceOp, Request, Signature
 from halay._runtime import current
 from halay._runtime.process_sets import engine_of
@@ -34,6 +36,10 @@ class Flag(enum.IntEnum):
     CHANGED = 8
     # Its share no longer fits its parameters, or its place in the job.
     MISFIT = 16
+
+
+_LOOK = bytes([Flag.LOOKS])
+_TAIL = struct.Struct("<Q?")
 
 
 @functools.cache
@@ -65,6 +71,8 @@ class LazyReducer(Reducer):
         self._veil: Any = type("Tensor", (_Veiled,), {"reducer": weakref.ref(self)})
         self._veiled: list[Tensor] = []
         self.is_veiled = False
+        # The calls of backward() in this step that would have reduced, without sharding.
+        self._veilings = 0
 
     @property
     def has_local_passes(self) -> bool:
@@ -74,8 +82,22 @@ class LazyReducer(Reducer):
         return self.reduction.is_needed() and not current.require_session().is_aside
 
     def meet(self, payload: bytes, yields: bool = False) -> Payloads | None:
-        request = Request(_meeting(self.reduction.op), self.label, payload=payload)
-        return engine_of(self.reduction.process_set).run(request, yields)
+        engine = engine_of(self.reduction.process_set)
+        # Once gradients are whole, a rank that is a backward() behind would be given, and give, the wrong ones.
+        must_be_level = self._has_reduced_this_step or payload == _LOOK
+        tail = _TAIL.pack(self._veilings, must_be_level)
+        payloads = engine.run(Request(_meeting(self.reduction.op), self.label, payload=payload + tail), yields)
+        if payloads is None:
+            return None
+        tails = [_TAIL.unpack(tail) for tail in {theirs[-_TAIL.size :] for theirs in payloads if theirs}]
+        if len(counts := {count for count, _ in tails if count}) > 1 and any(is_needed for _, is_needed in tails):
+            self.realign()
+            raise MismatchError(
+                f'{CALL} "{self.label}": a gradient was used after {min(counts)} backward() call(s) on one rank, and '
+                f"another has made {max(counts)}. Call backward() equally often on every rank, and call "
+                "optimizer.synchronize() on all of them before one uses a gradient."
+            )
+        return [theirs and theirs[: -_TAIL.size] for theirs in payloads]
 
     def look(self) -> None:
         self._follow_session()
@@ -103,13 +125,19 @@ class LazyReducer(Reducer):
 
     def stepped(self, optimizer_number: int) -> None:
         self.unveil()
+        self._veilings = 0
         super().stepped(optimizer_number)
+
+    def realign(self) -> None:
+        self._veilings = 0
+        super().realign()
 
     def clearing(self) -> None:
         self.unveil()
 
     def _forget_step(self) -> None:
         self.unveil()
+        self._veilings = 0
         super()._forget_step()
 
     def _release(self, ids: set[int]) -> None:
@@ -129,6 +157,7 @@ class LazyReducer(Reducer):
             self._list(self._adopted)
         self._veiled = [grad for parameter in self._parameters if type(grad := parameter.grad) is Tensor]
         self.is_veiled, veil = True, self._veil
+        self._veilings += 1
         for grad in self._veiled:
             grad.__class__ = veil
 
@@ -138,7 +167,7 @@ class LazyReducer(Reducer):
         self._veiled, self.is_veiled = [], False
 
     def _reduce(self, yields: bool) -> None:
-        if self.is_among_peers() and self.meet(bytes([Flag.LOOKS]), yields) is None:
+        if self.is_among_peers() and self.meet(_LOOK, yields) is None:
             raise RuntimeError(
                 "This rank used a gradient before step() while the others wait in another collective. With shard=True "
                 "a whole gradient needs them all. Call optimizer.synchronize() on every rank first."

@@ -3,7 +3,7 @@
 import collections
 import io
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -15,6 +15,10 @@ State = dict[Tensor, dict[str, Any]]
 
 # What torch's element-wise optimizers keep once for each parameter. Shapes cannot tell, as a parameter may be 0-d.
 _SCALARS = ("step", "mu_product", "eta", "mu")
+_SPREAD = (
+    "With shard=True, a parameter's state is spread over the ranks, so optimizer.state does not have it. "
+    "Read it from optimizer.state_dict(), and change it with load_state_dict()."
+)
 
 
 class Share(State):
@@ -32,11 +36,11 @@ class Share(State):
 
     def __setitem__(self, key: Tensor, value: dict[str, Any]) -> None:
         if key in self.cuts:
-            raise RuntimeError(
-                "With shard=True, a parameter's state is spread over the ranks, so optimizer.state does not have it. "
-                "Read it from optimizer.state_dict(), and change it with load_state_dict()."
-            )
+            raise RuntimeError(_SPREAD)
         super().__setitem__(key, value)
+
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
+        raise RuntimeError(_SPREAD)
 
     def cut(self, parameters: Sequence[Tensor]) -> None:
         """Deal out those that are new. The others stay where they are, so no state has to travel."""

@@ -97,7 +97,8 @@ class Shelf:
         )
 
     def _call(self, member: int, hello: Message) -> socket.socket:
-        return call(*self._addresses[member], self._secret, f"share {member}", hello, check=_check_session)
+        ip, port = self._addresses[member]
+        return call(ip, port, self._secret, f"share {member}", hello, check=_check_session)
 
     def _serve(self) -> None:
         while self._callers.get():

@@ -54,7 +54,8 @@ class Sharding:
         self._given, self._named, self._pointers = parameters, {}, None
 
     def holds_share(self, optimizer: Optimizer) -> bool:
-        return optimizer.state is self._share
+        state: object = optimizer.state
+        return state is self._share
 
     def whole_state(self, optimizer: Optimizer) -> State:
         """Needs no call on the other members."""
@@ -96,7 +97,7 @@ class Sharding:
             return
         if flags & Flag.CHANGED:
             self._agree_on_parameters(engine)
-        if not self.holds_share(optimizer) or self._share is None or not all(map(_holds_share, payloads)):
+        if not all(map(_holds_share, payloads)):
             self._begin(optimizer, engine, payloads)
         with self._updating():
             self._plan(payloads)
