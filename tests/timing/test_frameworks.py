@@ -1,8 +1,10 @@
 """Calls that frameworks make: from an optimizer, from torch.distributed, from graphs and under --auto."""
 
+import importlib.util
 import sys
 import textwrap
 
+import numpy as np
 import pytest
 
 from tests.launch.jobs import run
@@ -69,7 +71,7 @@ def test_the_imports_of_a_plain_script_are_not_computing(tmp_path):
     model = torch.nn.Sequential(torch.nn.Linear(512, 1024), torch.nn.ReLU(), torch.nn.Linear(1024, 1))
     optimizer = torch.optim.SGD(model.parameters(), 0.001)
     for _ in range(5):
-        model(torch.ones(512, 512)).mean().backward()
+        model(torch.randn(512, 512)).mean().backward()
         optimizer.step()
     """
     summary, timeline = profile(tmp_path, code, "--auto")
@@ -79,17 +81,14 @@ def test_the_imports_of_a_plain_script_are_not_computing(tmp_path):
     assert any(call.args["kind"] == "allreduce" and call.end for call in timeline.calls["rank 1"])
 
 
-@pytest.mark.parametrize(
-    ("framework", "call"),
-    [
-        ("tensorflow", "tensorflow.function(lambda x: hvd.allreduce(x, op=hvd.Sum))(tensorflow.ones(5))"),
-        ("jax", "jax.jit(lambda x: hvd.allreduce(x, op=hvd.Sum))(jax.numpy.ones(5)).block_until_ready()"),
-    ],
-    ids=["tensorflow", "jax"],
-)
-def test_ops_of_graphs(tmp_path, framework, call):
-    pytest.importorskip(framework)
-    _, timeline = profile(tmp_path, f"import {framework}, halay.{framework} as hvd\nhvd.init()\n{call}")
-    for rank in range(2):
-        (op,) = (each for each in timeline.calls[f"rank {rank}"] if each.args["kind"] == "allreduce")
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("framework", [name for name in ("tensorflow", "jax") if importlib.util.find_spec(name)])
+def test_ops_of_graphs(tmp_path, framework):
+    library, hvd = importlib.import_module(framework), importlib.import_module(f"halay.{framework}")
+    compiled = (library.jit if framework == "jax" else library.function)(lambda x: hvd.allreduce(x, op=hvd.Sum))
+    hvd.start_timeline(tmp_path / "t.json")
+    assert np.asarray(compiled(np.ones(5, "float32"))).tolist() == [2] * 5
+    hvd.stop_timeline()
+    for calls in Timeline(tmp_path / "t.json").calls.values() if hvd.rank() == 0 else ():
+        (op,) = (each for each in calls if each.args["kind"] == "allreduce")
         assert (op.args["bytes"], len(op.phases)) == (20, 2)

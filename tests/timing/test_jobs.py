@@ -119,7 +119,9 @@ def test_a_killed_writer_ends_the_timeline_and_not_the_job(tmp_path):
     assert "allreduce.first" in Timeline(tmp_path / "t.json").text
 
 
-@pytest.mark.parametrize("launcher", [[*HALAY_RUN, "-np", "2"], []], ids=["launcher", "scribe"])
+@pytest.mark.parametrize(
+    "launcher", [pytest.param([*HALAY_RUN, "-np", "2"], marks=slow), []], ids=["launcher", "scribe"]
+)
 def test_a_file_that_cannot_grow_gets_one_warning(tmp_path, launcher):
     code = "for _ in range(10000): hvd.allreduce(x, name='n' * 100)\nprint('done')"
     command, limited = [sys.executable, "-c", BEGIN + code], ["prlimit", f"--fsize={2**22}", *launcher]
@@ -218,5 +220,5 @@ def test_under_other_launchers(request, launcher):
     path = f"{HOME}/{launcher}.json"
     result = launch(rig, *command, *PLAIN, host="node1", HOROVOD_TIMELINE=path, HOME=HOME, XDG_STATE_HOME="")
     assert result.returncode == 0
-    timeline = Timeline(rig.home / f"{launcher}.json")
+    timeline = Timeline(getattr(rig, "cluster", rig).home / f"{launcher}.json")
     assert [timeline.names(f"rank {rank}") for rank in range(2)] == [["allreduce.first"]] * 2

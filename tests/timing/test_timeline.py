@@ -80,6 +80,17 @@ def test_the_wait_for_a_late_rank_is_apart_from_the_transfer(tmp_path):
 
 
 @pytest.mark.ranks(3)
+@pytest.mark.transports("memory", "gloo")
+def test_results_keep_their_bits(tmp_path):
+    inputs = [np.random.default_rng(hvd.rank()).normal(size=count).astype("float32") for count in (100, 2**18)]
+    plain = [hvd.allreduce(each).tobytes() for each in inputs]
+    hvd.start_timeline(tmp_path / "t.json")
+    assert [hvd.allreduce(each).tobytes() for each in inputs] == plain
+    if timeline := finish(tmp_path / "t.json"):
+        assert timeline.names("rank 0") == ["allreduce"] * 2
+
+
+@pytest.mark.ranks(3)
 def test_process_sets_messages_overlapping_calls_and_errors(tmp_path):
     rank, before = hvd.rank(), hvd.add_process_set([0, 2])
     hvd.start_timeline(tmp_path / "t.json")

@@ -73,7 +73,7 @@ def _table_of_ranks(rows: list[_Row], noun: str) -> list[str]:
 
 def _verdict(rows: list[_Row], noun: str) -> str:
     if not rows:
-        return f"No {noun} has got through a collective."
+        return f"No {noun} has made a collective after its set-up."
     if len(rows) == 1:
         return ""
     # A worker that was lost at once has a share too, which means little.
