@@ -68,12 +68,12 @@ def test_the_changes_of_each_tensor_are_combined():
 
 
 @on_device_path(3)
-def test_on_a_device():
+def test_the_devices_of_one_host_average_their_changes():
     weight = leaf(0, 0, 0)
     optimizer = descend(weight, op=hvd.Adasum)
     weight[hvd.rank()].backward()
     optimizer.step()
-    assert_values(weight, [-1, -1, -1])
+    assert_values(weight, [-1 / 3] * 3)
 
 
 def test_orthogonal_changes_add_and_parallel_ones_average_before_the_hooks_run():

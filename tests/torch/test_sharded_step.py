@@ -225,6 +225,7 @@ def clipping(run):
 
 
 @each_linear_op
+@pytest.mark.transports("memory", "gloo")
 def test_whoever_uses_a_gradient_gets_the_whole(op):
     assert compare(clipping, op=op) == 16
 
@@ -312,6 +313,7 @@ def test_compiled_code():
     assert compare(script) == 2
 
 
+@pytest.mark.transports("memory", "gloo")
 def test_join():
     def train(**options):
         model = seeded(mlp)
