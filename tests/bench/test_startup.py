@@ -16,6 +16,7 @@ def test_the_interval_of_a_median_is_that_of_the_sign_test(count, interval):
     assert median_interval(range(count, 0, -1)) == interval
 
 
+@pytest.mark.slow
 def test_a_slow_init_shows_in_its_own_phase(tmp_path):
     slow = "import time, halay.numpy as hvd\nreal = hvd.init\nhvd.init = lambda: (time.sleep(0.2), real())\n"
     arguments = "--parts=startup --frameworks=numpy --repeats=1"

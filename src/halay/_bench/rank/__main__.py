@@ -1,5 +1,6 @@
 """One rank of a contestant. It sleeps until the benchmark asks for a measurement."""
 
+import contextlib
 import json
 import os
 import queue
@@ -26,7 +27,8 @@ def main(backend_name: str, folder: Path) -> None:
     tasks = Tasks(backend, Lockstep(folder / "counters", backend.rank, backend.size))
     answer: dict[str, Any] = {"result": backend.size}
     while True:
-        connection.sendall(json.dumps(answer).encode() + b"\n")
+        with contextlib.suppress(OSError):  # the benchmark has ended, and `_listen` must get to clean up
+            connection.sendall(json.dumps(answer).encode() + b"\n")
         request = requests.get()
         if request["task"] == "finish":
             backend.finish()
