@@ -1,5 +1,6 @@
 /* halay._native. halay/_native.pyi describes each call. */
 #include "channel_object.h"
+#include "glance.h"
 #include "graphs.h"
 #include "pipe_object.h"
 #include "pulse.h"
@@ -127,7 +128,7 @@ PyMODINIT_FUNC PyInit__native(void) {
     if (pthread_atfork(NULL, NULL, pulse_forget))
         return PyErr_NoMemory();
     PyObject *module = PyModule_Create(&definition);
-    if (!module || add_channels(module) || add_pipes(module) || add_shortcuts(module) ||
+    if (!module || add_channels(module) || add_pipes(module) || add_glances(module) || add_shortcuts(module) ||
         PyModule_AddFunctions(module, graph_functions) || PyModule_AddFunctions(module, tensorflow_functions) ||
         PyModule_AddFunctions(module, xla_functions))
         Py_CLEAR(module);

@@ -1,7 +1,6 @@
 #include "shortcut.h"
 
 #include <pthread.h>
-#include <stddef.h>
 #include <string.h>
 
 #include "channel_object.h"
@@ -20,14 +19,13 @@ enum { TRANSPORT, HOLDER, UNFINISHED, NAMES_IN_FLIGHT, RECIPES, ROUNDS, RING };
 
 #define AT PyTuple_GetItem
 
-static PyObject *controls_name, *recorder_name, *numbers_name, *dtype_name, *zero;
+static PyObject *controls_name, *recorder_name, *numbers_name, *zero;
 
 /* All that a recipe depends on. It has no padding. */
 typedef struct {
     int64_t way, argument;
     double prescale, postscale;
-    const PyObject *dtype; /* The recipe keeps it alive, so no other can take its address. */
-    Shape shape;
+    Form form;
 } Key;
 
 typedef struct {
@@ -51,34 +49,20 @@ static PyObject *find_recipe(const Trip *trip, Key *key) {
         !read_scale(args[POSTSCALE], &key->postscale))
         return NULL;
     key->argument = PyLong_AsLongLong(args[ARGUMENT]);
-    PyObject *dtype = PyErr_Occurred() ? NULL : PyObject_GetAttr(args[TENSOR], dtype_name);
-    key->dtype = dtype;
-    Py_ssize_t length = (Py_ssize_t)offsetof(Key, shape.lengths) + key->shape.count * (Py_ssize_t)sizeof(int64_t);
-    PyObject *bytes = dtype ? PyBytes_FromStringAndSize((const char *)key, length) : NULL;
+    size_t length = offsetof(Key, form) + form_bytes(&key->form);
+    PyObject *bytes = PyErr_Occurred() ? NULL : PyBytes_FromStringAndSize((const char *)key, (Py_ssize_t)length);
     PyObject *recipes = AT(trip->controls, RECIPES);
     PyObject *recipe = bytes ? Py_XNewRef(PyDict_GetItemWithError(recipes, bytes)) : NULL;
     if (bytes && !recipe) {
         recipe = PyObject_CallFunctionObjArgs(AT(args[BINDING], LEARN), args[PROCESS_SET], args[WAY], args[TENSOR],
-                                              dtype, args[ARGUMENT], args[PRESCALE], args[POSTSCALE], NULL);
+                                              args[ARGUMENT], args[PRESCALE], args[POSTSCALE], NULL);
         if (PyDict_Size(recipes) >= MOST_RECIPES)
             PyDict_Clear(recipes);
         if (recipe == Py_None || (recipe && PyDict_SetItem(recipes, bytes, recipe)))
             Py_CLEAR(recipe);
     }
     Py_XDECREF(bytes);
-    Py_XDECREF(dtype);
     return recipe;
-}
-
-static bool is_beyond_doubt(PyObject *tensor, PyObject *doubts) {
-    for (Py_ssize_t index = 0; index < PyTuple_Size(doubts); index++) {
-        PyObject *answer = PyObject_CallFunctionObjArgs(AT(doubts, index), tensor, NULL);
-        bool is_false = answer == Py_False;
-        Py_XDECREF(answer);
-        if (!is_false)
-            return false;
-    }
-    return true;
 }
 
 /* Does all that may fail or run Python code. False if the call must go the general way. */
@@ -88,14 +72,14 @@ static bool get_ready(Trip *trip) {
         return false;
     bool in_place = trip->way == ALLREDUCE_IN_PLACE || trip->way == BROADCAST_IN_PLACE;
     Key key = {.way = trip->way};
-    if (!(trip->tensor.source.base = glance(readers, tensor, in_place, &key.shape)) ||
+    if (!(trip->tensor.source.base = glance(readers, tensor, in_place, &key.form)) ||
         !(trip->recipe = find_recipe(trip, &key)) || !is_beyond_doubt(tensor, AT(trip->recipe, DOUBTS)))
         return false;
     memcpy(&trip->tensor.layout, PyBytes_AsString(AT(trip->recipe, LAYOUT)), sizeof(Layout));
     trip->output =
         in_place ? Py_NewRef(tensor) : PyObject_CallFunctionObjArgs(AT(trip->recipe, ALLOCATE), tensor, NULL);
     trip->tensor.target.base = in_place       ? trip->tensor.source.base
-                               : trip->output ? glance(readers, trip->output, true, &key.shape)
+                               : trip->output ? glance(readers, trip->output, true, &key.form)
                                               : NULL;
     return trip->tensor.target.base;
 }
@@ -236,13 +220,7 @@ static PyObject *take_shortcut(PyObject *module, PyObject *const *args, Py_ssize
     if (!takes(given, ARGUMENT_COUNT))
         return NULL;
     Trip trip = {.args = args, .way = (int)PyLong_AsLong(args[WAY])};
-    PyObject *result = NULL;
-    if (is_open(&trip) && get_ready(&trip) && claim_wheel(&trip)) {
-        result = travel(&trip);
-    } else if (!PyErr_Occurred() || PyErr_ExceptionMatches(PyExc_Exception)) {
-        PyErr_Clear(); /* The general way meets the same error, and tells the other ranks. */
-        result = Py_NewRef(Py_None);
-    }
+    PyObject *result = is_open(&trip) && get_ready(&trip) && claim_wheel(&trip) ? travel(&trip) : decline();
     Py_XDECREF(trip.controls);
     Py_XDECREF(trip.recipe);
     Py_XDECREF(trip.output);
@@ -259,6 +237,6 @@ int add_shortcuts(PyObject *module) {
     return !(controls_name = PyUnicode_InternFromString("controls")) ||
            !(recorder_name = PyUnicode_InternFromString("recorder")) ||
            !(numbers_name = PyUnicode_InternFromString("numbers")) ||
-           !(dtype_name = PyUnicode_InternFromString("dtype")) || !(zero = PyLong_FromLong(0)) ||
+           !(zero = PyLong_FromLong(0)) ||
            PyModule_AddFunctions(module, functions);
 }

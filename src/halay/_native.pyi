@@ -1,4 +1,4 @@
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias, TypeVar
 
 from halay._request import Address, Label, Memory
@@ -81,6 +81,11 @@ def address_of(buffer: object, /) -> int:
 
 def prefer_huge_pages(start: int, size: int, /) -> None:
     """Advise the kernel to back this memory with them."""
+
+def glance_at_all(
+    readers: Mapping[type, object], tensors: tuple[_T, ...], doubts: tuple[Callable[[_T], object], ...], /
+) -> tuple[list[int], bytes] | None:
+    """The pointers, and a key that stands for all dtypes and shapes, if all are plain. See native/glance.h."""
 
 def take_shortcut(
     binding: object,

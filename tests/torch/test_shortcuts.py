@@ -10,6 +10,7 @@ import halay.torch as hvd
 from halay._api.blocking import Blocking
 from halay._api.reductions import Reductions
 from halay._runtime.process_sets import engine_of
+from halay.torch._plain import find_plain
 from halay.torch._tensors import adapter
 
 pytestmark = [pytest.mark.ranks(2), pytest.mark.transports("memory")]
@@ -59,3 +60,12 @@ def test_a_large_result_asks_for_huge_pages():
     mappings = re.findall(r"(?ms)^(\w+)-(\w+) .*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text())
     (flags,) = [flags for start, end, flags in mappings if int(start, 16) <= middle < int(end, 16)]
     assert "hg" in flags.split()
+
+
+def test_a_list_is_plain_only_if_every_tensor_is():
+    real, both = torch.ones(2, 3), torch.ones(3, dtype=torch.complex64)
+    for tensors in ([real, both], [real.view(3, 2), both], [real.int(), both], [real[0], real[1]]):
+        assert find_plain(tensors) == ([t.data_ptr() for t in tensors], tuple((t.dtype, t.shape) for t in tensors))
+    other = real.clone()
+    for odd in (None, real[1], other.t(), torch._neg_view(other), other.to_sparse(), both.conj(), other[:0]):
+        assert find_plain([real, odd]) is None

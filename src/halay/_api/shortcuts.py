@@ -53,6 +53,7 @@ class Recipe(NamedTuple):
     allocate: Callable[[Any], object]
     # Finishes a call that has its label, after a void round (None) or with payloads that differ.
     carry_on: Callable[[Any, str | None, Label, Payloads | None], object]
+    # The key of a recipe holds its address.
     dtype: Hashable
 
 
@@ -65,13 +66,12 @@ def _learn(
     process_set: ProcessSet,
     way: int,
     tensor: T,
-    dtype: Hashable,
     op_or_root: int,
     prescale: float,
     postscale: float,
 ) -> Recipe | None:
     """It may raise for a bad call, but must not tell the other ranks: the general way does that."""
-    engine, shape = engine_of(process_set), tuple(tensor.shape)
+    engine, dtype, shape = engine_of(process_set), tensor.dtype, tuple(tensor.shape)
     size, forms, scales = len(engine.members), ((dtype, shape),), (float(prescale), float(postscale))
     in_place = way in (ALLREDUCE_IN_PLACE, BROADCAST_IN_PLACE)
     payload, rows, root, output = b"", [0] * size, 0, shape

@@ -17,8 +17,9 @@ from halay._plan.fusion import travelling_tensors
 from halay._request import Address, Addresses, Kind, Payloads, Request
 from halay.torch._compat import copy_all
 from halay.torch._overlap import Overlap
+from halay.torch._plain import find_plain
 from halay.torch._sparse import empty_sparse, sparse_allreduce
-from halay.torch._tensors import adapter, plain_pointers
+from halay.torch._tensors import adapter
 
 # A rank posts a mark for each parameter. The low bit says that its gradient travels as a dense tensor. The
 # other bits are the number of sparse dimensions plus one, if it is sparse.
@@ -28,7 +29,6 @@ _DENSE = 1
 _SENT = 254
 
 _GRAD = operator.attrgetter("grad")
-_FORM = operator.attrgetter("dtype", "shape")
 
 
 @torch.no_grad()
@@ -49,14 +49,15 @@ def reduce_gradients(
     with calls.Preparing(Kind.ALLREDUCE, label, reduction.process_set) as engine:
         grads: list[Any] = list(map(_GRAD, parameters))
         sent = () if overlap is None else overlap.send_rest(names, parameters, reduction)
-        pointers = plain_pointers(grads) if reduction.compression is NoneCompressor and not sent else None
-        if pointers is None:
+        if reduction.compression is NoneCompressor and not sent and (plain := find_plain(grads)):
+            pointers, forms = plain
+        else:
             exchange = _Exchange(parameters, names, sent, reduction)
-        forms = tuple(map(_FORM, grads)) if exchange is None else exchange.forms()
+            forms = exchange.forms()
         devices = () if exchange is None else adapter.devices(parameters)
         signature = for_reduction(adapter, False, reduction.op, *reduction.scales, forms, names, note, devices=devices)
     if exchange is None:
-        request = Request(signature, label, pointers or (), pointers or (), bytes([_DENSE]) * len(grads), owner=grads)
+        request = Request(signature, label, pointers, pointers, bytes([_DENSE]) * len(grads), owner=grads)
     else:
         request = Request(signature, label, exchange.sources, payload=exchange.marks, prepare=exchange.prepare)
     payloads = engine.run(request, yields)

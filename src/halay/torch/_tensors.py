@@ -122,23 +122,3 @@ def _read(tensor: Tensor) -> tuple[int, ...]:
 def _strided(tensor: Tensor, pointer: int) -> Memory:
     itemsize = tensor.element_size()
     return pointer, itemsize, tuple(tensor.shape), tuple([step * itemsize for step in tensor.stride()])
-
-
-def plain_pointers(tensors: list[Tensor]) -> list[int] | None:
-    """The addresses, if all are contiguous tensors in host memory of their own, as a step's gradients usually are.
-
-    It asks each question of all tensors at once, which takes a third of the time of `address` on each.
-    """
-    if _CPU_IS_DEVICE:
-        return None
-    try:
-        if not all(map(Tensor.is_contiguous, tensors)) or not all(map(operator.attrgetter("is_cpu"), tensors)):
-            return None
-        if any(map(Tensor.is_conj, tensors)) or any(map(Tensor.is_neg, tensors)):
-            return None
-        pointers = list(map(Tensor.data_ptr, tensors))
-    except (TypeError, RuntimeError):  # None, or a tensor without memory.
-        return None
-    starts = sorted(pointers)
-    ends = sorted(map(operator.add, pointers, map(operator.attrgetter("nbytes"), tensors)))
-    return pointers if all(pointers) and all(map(operator.le, ends, starts[1:])) else None

@@ -17,11 +17,12 @@ from halay._engine.engine import Engine
 from halay._request import Joined, Kind, Request, device_types, pack_counts
 from halay.torch._c10d.buffers import Buffers
 from halay.torch._compat import copy_all
+from halay.torch._plain import find_plain
 from halay.torch._sharded.share import Share
-from halay.torch._tensors import adapter, plain_pointers
+from halay.torch._tensors import adapter
 
 _GRAD = operator.attrgetter("grad")
-_DTYPE = operator.attrgetter("dtype")
+_DTYPE = operator.itemgetter(0)
 
 
 class Lane:
@@ -63,8 +64,10 @@ class Lane:
         reduced, context = self._reduced, None
         source: Any
         if self._is_on_host and compression is NoneCompressor:
-            pointers = plain_pointers(grads) if self._is_contiguous else None
-            if pointers is None or set(map(_DTYPE, grads)) != {self._dtype}:
+            plain = find_plain(grads) if self._is_contiguous else None
+            if plain is not None and set(map(_DTYPE, plain.forms)) == {self._dtype}:
+                pointers = plain.pointers
+            else:
                 grads = [self._flat_gradient(index) for index in range(len(grads))]
                 pointers = list(map(Tensor.data_ptr, grads))
             source = self._join(pointers)
