@@ -16,6 +16,9 @@ WORKER_VARIABLE = "HALAY_WORKER"
 COLLECTED_VARIABLE = "HALAY_COLLECTED"
 COLLECTOR_VARIABLE = "HALAY_COLLECTOR"
 TIMELINE_VARIABLE = "HOROVOD_TIMELINE"
+BUCKET_LIMIT_VARIABLE = "HOROVOD_FUSION_THRESHOLD"
+# Far above any bucket, and small enough to travel as an int32.
+NO_BUCKET_LIMIT = 2**31 - 1
 # On every node of a cluster that Halay has made.
 CLUSTER_VARIABLE = "HALAY_CLUSTER"
 CLUSTER_HOSTFILE = "/etc/mpi/hostfile"
@@ -205,6 +208,14 @@ def read_interfaces(environment: Mapping[str, str]) -> tuple[str, ...]:
 def read_heartbeat_seconds(environment: Mapping[str, str]) -> float:
     """How long a rank may be frozen."""
     return _seconds(environment, "HALAY_HEARTBEAT_TIMEOUT_SECONDS", _HEARTBEAT_SECONDS)
+
+
+def read_bucket_limit(environment: Mapping[str, str] = os.environ) -> int:
+    """The most bytes in a bucket. HOROVOD_AUTOTUNE is not read: Halay always chooses the sizes, within this limit."""
+    text = environment.get(BUCKET_LIMIT_VARIABLE, "").strip()
+    if text and not text.isdecimal():
+        raise ValueError(f"{BUCKET_LIMIT_VARIABLE} is {text!r}. Set it to a number of bytes, or to 0 for no buckets.")
+    return min(int(text or NO_BUCKET_LIMIT), NO_BUCKET_LIMIT)
 
 
 def read_checkpointing(environment: Mapping[str, str] = os.environ) -> Checkpointing | None:

@@ -47,9 +47,9 @@ def test_misuse_exits_with_2(arguments, message, capsys):
 
 
 def test_a_notice_is_given_once_for_the_whole_job():
-    result = run("-np", "3", "--autotune", "true", env=clean_environment(HOROVOD_CYCLE_TIME="1"))
+    result = run("-np", "3", "--cache-capacity", "1", "true", env=clean_environment(HOROVOD_CYCLE_TIME="1"))
     (line,) = result.stderr.decode().splitlines()
-    assert line.startswith("halay: ignoring --autotune, HOROVOD_CYCLE_TIME: ")
+    assert line.startswith("halay: ignoring --cache-capacity, HOROVOD_CYCLE_TIME: ")
     assert result.returncode == 0
 
 

@@ -1,10 +1,11 @@
+import os
 import shlex
 import socket
 from pathlib import Path
 
 import pytest
 
-from halay._config import Placement
+from halay._config import Placement, read_bucket_limit
 from halay._launch.command_line import parse
 from halay._launch.config_file import add_config_file
 from halay._launch.environment import thread_limits
@@ -84,11 +85,11 @@ def test_what_has_no_effect_gets_one_line_for_each_reason():
     line = (
         "-np 2 --gloo -p 22 --tcp --mpi-args=-v --network-interface eth0 --cycle-time-ms 1 --no-timeline-mark-cycles x"
     )
-    variables = ["AUTOTUNE", "TIMELINE", "TYPO", "RANK", "START_TIMEOUT", "DYNAMIC_PROCESS_SETS"]
+    variables = ["CACHE_CAPACITY", "AUTOTUNE", "TIMELINE", "TYPO", "RANK", "START_TIMEOUT", "DYNAMIC_PROCESS_SETS"]
     _, notices = job_for(line, **{f"HOROVOD_{name}": "1" for name in variables})
     assert [text.partition(":")[0] for text in notices] == [
         "ignoring --tcp, --mpi-args",
-        "ignoring --cycle-time-ms, HOROVOD_AUTOTUNE",
+        "ignoring --cycle-time-ms, HOROVOD_CACHE_CAPACITY",
         "ignoring HOROVOD_TYPO",
     ]
 
@@ -99,6 +100,14 @@ def test_network_flags_become_the_ranks_variables():
     names = ("HOROVOD_GLOO_IFACE", "HOROVOD_GLOO_TIMEOUT_SECONDS", "HOROVOD_CONTROLLER")
     assert ([job.environment[name] for name in names], notices) == (["eth0,ib0", "90", "gloo"], [])
     assert "--mpi" in job_for("-np 1 x", HOROVOD_CPU_OPERATIONS="MPI")[1][0]
+
+
+def test_tuning_flags_reach_the_buckets():
+    job, notices = job_for("-np 1 --fusion-threshold-mb 2 --autotune --autotune-log-file log.csv x")
+    assert (read_bucket_limit(job.environment), notices) == (2 << 20, [])
+    assert job.environment["HOROVOD_AUTOTUNE_LOG"] == os.path.abspath("log.csv")
+    with pytest.raises(LaunchError, match="HOROVOD_FUSION_THRESHOLD is '2M'"):
+        job_for("-np 1 x", HOROVOD_FUSION_THRESHOLD="2M")
 
 
 def test_flags_overrule_variables():
@@ -128,7 +137,8 @@ def test_config_file_lies_beneath_the_flags(tmp_path):
     assert job.environment["HOROVOD_STALL_CHECK_DISABLE"] == "1"
     assert job.environment["HOROVOD_STALL_CHECK_TIME_SECONDS"] == "7"
     assert job.environment["HOROVOD_STALL_SHUTDOWN_TIME_SECONDS"] == "6"
-    assert [text.split()[1] for text in notices] == ["params.cycle_time", "params.fusion_threshold_mb"]
+    assert [text.split()[1] for text in notices] == ["params.cycle_time"]
+    assert job.environment["HOROVOD_FUSION_THRESHOLD"] == "33554432"
     assert job.mpi is None
     assert with_config(tmp_path, text)[0].mpi is not None
 

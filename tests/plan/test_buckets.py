@@ -2,7 +2,7 @@
 
 import pytest
 
-from halay._api.bucket_settings import NO_LIMIT
+from halay._config import NO_BUCKET_LIMIT
 from halay._plan.buckets import SMALLEST_ON_DEVICES, divide, smallest_between
 
 KiB, MiB = 1 << 10, 1 << 20
@@ -21,12 +21,12 @@ KiB, MiB = 1 << 10, 1 << 20
     ],
 )
 def test_the_division(sizes, kinds, expected):
-    assert divide(sizes, kinds, SMALLEST_ON_DEVICES, NO_LIMIT) == expected
+    assert divide(sizes, kinds, SMALLEST_ON_DEVICES, NO_BUCKET_LIMIT) == expected
 
 
 @pytest.mark.parametrize(("hosts", "count"), [(1, 7), (2, 7), (8, 2), (1000, 0)])
 def test_more_hosts_take_larger_buckets(hosts, count):
-    assert len(divide([64 * KiB] * 48, [0] * 48, smallest_between(hosts), NO_LIMIT)) == count
+    assert len(divide([64 * KiB] * 48, [0] * 48, smallest_between(hosts), NO_BUCKET_LIMIT)) == count
 
 
 @pytest.mark.parametrize(

@@ -57,6 +57,9 @@ where the time goes:
   --profile                 end with each rank's computing and waiting
   --timeline-filename FILE  write all ranks' calls, for ui.perfetto.dev
   --timeline-mark-cycles    mark each round in that file
+buckets of gradients, between hosts (Halay chooses their sizes):
+  --fusion-threshold-mb N   the most that one may hold (0: no buckets)
+  --autotune-log-file FILE  list the chosen buckets
 time limits, in seconds:
   --start-timeout S         fail if a host or init() takes this long
   --gloo-timeout-seconds S  how long a host may be unreachable

@@ -62,7 +62,7 @@ Choices = dict[str, Choice]
 
 _JSRUN = "starting ranks through jsrun is not supported yet. Remove it: LSF's hosts are reached through SSH."
 _OWN_CHOICE = "Halay decides by itself how the ranks exchange data"
-_NO_TUNING = "Halay has no cycle, cache or fusion buffer to tune"
+_NO_TUNING = "Halay has no cycle or cache, and sizes its buckets without a search"
 _NO_LOG = "Halay prints only warnings and errors"
 
 # fmt: off
@@ -98,6 +98,10 @@ _FLAGS = (
     Flag("--stall-check-shutdown-time-seconds", NUMBER, "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS",
          "stall_check.shutdown_time_seconds"),
 
+    Flag("--fusion-threshold-mb", WHOLE, "HOROVOD_FUSION_THRESHOLD", "params.fusion_threshold_mb"),
+    Flag("--autotune", SWITCH, "HOROVOD_AUTOTUNE", "autotune.enabled", "--no-autotune"),
+    Flag("--autotune-log-file", PATH, "HOROVOD_AUTOTUNE_LOG", "autotune.log_file"),
+
     Flag("--auto", SWITCH),
     Flag("--split-data", SWITCH),
     Flag("--shard", SWITCH),
@@ -129,12 +133,8 @@ _FLAGS = (
          "params.hierarchical_allgather", "--no-hierarchical-allgather", ignored=_OWN_CHOICE),
     Flag("--torus-allreduce", SWITCH, "HOROVOD_TORUS_ALLREDUCE", "params.torus_allreduce",
          "--no-torus-allreduce", ignored=_OWN_CHOICE),
-    Flag("--fusion-threshold-mb", WHOLE, "HOROVOD_FUSION_THRESHOLD", "params.fusion_threshold_mb",
-         ignored=_NO_TUNING),
     Flag("--cycle-time-ms", NUMBER, "HOROVOD_CYCLE_TIME", "params.cycle_time_ms", ignored=_NO_TUNING),
     Flag("--cache-capacity", WHOLE, "HOROVOD_CACHE_CAPACITY", "params.cache_capacity", ignored=_NO_TUNING),
-    Flag("--autotune", SWITCH, "HOROVOD_AUTOTUNE", "autotune.enabled", "--no-autotune", ignored=_NO_TUNING),
-    Flag("--autotune-log-file", TEXT, "HOROVOD_AUTOTUNE_LOG", "autotune.log_file", ignored=_NO_TUNING),
     Flag("--autotune-warmup-samples", WHOLE, "HOROVOD_AUTOTUNE_WARMUP_SAMPLES", "autotune.warmup_samples",
          ignored=_NO_TUNING),
     Flag("--autotune-steps-per-sample", WHOLE, "HOROVOD_AUTOTUNE_STEPS_PER_SAMPLE",

@@ -15,6 +15,7 @@ from halay._config import (
     WORKER_VARIABLE,
     Placement,
     Settings,
+    read_bucket_limit,
     read_checkpointing,
     read_settings,
     read_timing,
@@ -116,8 +117,10 @@ def _variables_for(choices: Choices) -> dict[str, str]:
         flag = FLAGS[key]
         if key == "--stall-check":  # Its variable says the opposite.
             variables[flag.variable] = "0" if choice.value else "1"
-        elif key == "--checkpoint-dir":  # The script may change its folder.
+        elif key in ("--checkpoint-dir", "--autotune-log-file"):  # The script may change its folder.
             variables[flag.variable] = os.path.join(working_folder(), os.path.expanduser(choice.value))
+        elif key == "--fusion-threshold-mb":
+            variables[flag.variable] = str(choice.value << 20)
         elif key == "--timeline-filename":
             variables[flag.variable] = choice.value
         elif flag.variable and not flag.ignored and not flag.refused:
@@ -153,6 +156,7 @@ def _read_settings(environment: dict[str, str]) -> Settings:
     """Read the settings as a rank will, so that a bad one is reported once and before any work is done."""
     try:
         read_checkpointing(environment)
+        read_bucket_limit(environment)
         return read_settings(environment | Placement().as_environment() | {RENDEZVOUS_VARIABLE: "unused"})
     except ValueError as error:
         raise LaunchError(str(error)) from None

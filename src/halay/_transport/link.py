@@ -12,7 +12,8 @@ from halay._transport.interface import Cause
 
 _DTYPE_BYTES = 32
 # The head of a message: the number of elements, their size in bytes, their dtype, the tag, and how many answers its
-# sender had got. That of an answer has the receive's first three. A negative number is a `Cause`, and says goodbye.
+# sender had got. That of an answer has the receive's first three, and for the tag the nanoseconds that a recorded
+# receive took. A negative number is a `Cause`, and says goodbye.
 HEAD = struct.Struct(f"<qQ{_DTYPE_BYTES}sqQ")
 
 

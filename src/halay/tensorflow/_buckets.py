@@ -9,8 +9,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from halay._api import bucket_settings
-from halay._api.bucket_settings import LIMIT_VARIABLE, NO_LIMIT, LoggedBucket
+from halay._api import bucket_log
+from halay._api.bucket_log import LoggedBucket
+from halay._config import BUCKET_LIMIT_VARIABLE, NO_BUCKET_LIMIT, read_bucket_limit
 from halay._plan.buckets import SMALLEST_ON_DEVICES, divide, smallest_between
 from halay._runtime import membership
 from halay._runtime.process_sets import ProcessSet, engine_of
@@ -27,13 +28,13 @@ def plan_buckets(
     sizes = {name: _size(grad, variables[name]) for name, grad in grads.items()}
     # Layers list their variables in the order of the forward pass.
     names = [name for name in reversed(sizes) if sizes[name]]
-    limit = bucket_settings.read_limit()
+    limit = read_bucket_limit()
     smallest = SMALLEST_ON_DEVICES if choose_lent([grads[name] for name in names]) else smallest_between(hosts)
     buckets = [
         [names[i] for i in b] for b in divide([sizes[name] for name in names], [0] * len(names), smallest, limit)
     ]
-    bucket_settings.log_plan([LoggedBucket(sum(sizes[name] for name in bucket), bucket) for bucket in buckets])
-    setting = f"{LIMIT_VARIABLE} {'not set' if limit == NO_LIMIT else f'at {limit}'}"
+    bucket_log.log_plan([LoggedBucket(sum(sizes[name] for name in bucket), bucket) for bucket in buckets])
+    setting = f"{BUCKET_LIMIT_VARIABLE} {'not set' if limit == NO_BUCKET_LIMIT else f'at {limit}'}"
     return [
         (bucket, f"bucket {number} of {len(buckets)} of a graph's gradients ({setting})")
         for number, bucket in enumerate(buckets, 1)

@@ -59,6 +59,8 @@ class Shipment:
         call.request.signature = travelling_alone(call.request.signature)
         call.request.owner = call.hold()
         self._finish = call.finish
+        if (recorder := call.engine.recorder) is not None:
+            recorder.name_parts(bucket.label, bucket.shapes)
         self._operation = call.engine.submit(call.request, is_watched=False)
 
     def unchanged(self, parameters: Mapping[str, Tensor]) -> list[str]:

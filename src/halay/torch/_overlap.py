@@ -20,9 +20,10 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from halay._api import bucket_settings, calls
+from halay._api import bucket_log, calls
 from halay._api.gradient_options import Reduction
 from halay._api.signatures import Form
+from halay._config import read_bucket_limit
 from halay._engine.engine import Engine
 from halay._plan.buckets import SMALLEST_ON_DEVICES, divide, smallest_between
 from halay._request import Kind, Payloads, ReduceOp
@@ -178,7 +179,7 @@ class Overlap:
         rows = [[seen.get(name, _UNSEEN) for name in names], [own_devices.index(p.device) for p in parameters]]
         label = f"{self._label}, bucket plan"
         with calls.Preparing(Kind.ALLREDUCE, label, reduction.process_set) as engine:
-            own_limit = bucket_settings.read_limit()
+            own_limit = read_bucket_limit()
         # Where the ranks' limits differ, the lowest holds.
         survey = torch.tensor([-own_limit, *rows[0], *rows[1]], dtype=torch.int32, device="cpu")
         calls.allreduce(adapter, [survey], True, label, ReduceOp.Max, 1.0, 1.0, reduction.process_set).run()
@@ -193,7 +194,7 @@ class Overlap:
         for number, members in enumerate(divide(sizes, [(dtypes[i], devices[i]) for i in regular], smallest, limit), 1):
             first, shapes = regular[members[0]], {names[regular[m]]: forms[regular[m]][1] for m in members}
             plan.append(Bucket(f"{self._label}, bucket {number}", dtypes[first], parameters[first].device, shapes))
-        bucket_settings.log_plan([bucket_settings.LoggedBucket(bucket.size, list(bucket.shapes)) for bucket in plan])
+        bucket_log.log_plan([bucket_log.LoggedBucket(bucket.size, list(bucket.shapes)) for bucket in plan])
         return plan
 
     def _begin_pass(self) -> None:

@@ -1,7 +1,4 @@
-"""What Horovod's variables for fusion and autotuning mean for buckets of gradients.
-
-HOROVOD_AUTOTUNE is not read: Halay always chooses the sizes, and as in Horovod a threshold that is given still holds.
-"""
+"""The log that Horovod's autotuner writes, which here lists the buckets."""
 
 import csv
 import os
@@ -11,10 +8,7 @@ from typing import NamedTuple
 from halay._errors import notice
 from halay._runtime import current
 
-LIMIT_VARIABLE = "HOROVOD_FUSION_THRESHOLD"
 _LOG_VARIABLE = "HOROVOD_AUTOTUNE_LOG"
-# Far above any bucket, and small enough to travel as an int32.
-NO_LIMIT = 2**31 - 1
 
 
 class LoggedBucket(NamedTuple):
@@ -24,14 +18,6 @@ class LoggedBucket(NamedTuple):
 
 # For each file, the plans that this process has written to it.
 _logged: dict[str, list[Sequence[LoggedBucket]]] = {}
-
-
-def read_limit() -> int:
-    """The most bytes in a bucket."""
-    text = os.environ.get(LIMIT_VARIABLE, "").strip()
-    if text and not text.isdecimal():
-        raise ValueError(f"{LIMIT_VARIABLE} must be a whole number of bytes, or 0 for no buckets, not {text!r}.")
-    return min(int(text or NO_LIMIT), NO_LIMIT)
 
 
 def log_plan(buckets: Sequence[LoggedBucket]) -> None:
