@@ -115,6 +115,7 @@ def end_with(code):
     return jobs.run("-np", "3", *jobs.python(ENDING + code + "\nmain()"))
 
 
+@pytest.mark.slow
 def test_ranks_save_after_others_have_exited():
     result = end_with("""
     if rank < 2:
