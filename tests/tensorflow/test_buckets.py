@@ -170,3 +170,13 @@ def test_a_rank_that_has_joined_needs_no_plan():
             assert (np.array(tf.function(lambda: gradients(weights))()) == 1).all()
         hvd.join()
     assert len(names) == 3
+
+
+@on_two_ranks
+def test_an_elastic_job_has_them_on_one_host_too():
+    weights = layers()
+    with mock.patch.object(_buckets, "membership"):
+        step = tf.function(lambda: gradients(weights)).get_concrete_function()
+    with finished_buckets() as (names, _):
+        step()
+    assert len(names) == 3
