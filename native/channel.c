@@ -16,7 +16,7 @@
 #define HEADER_BYTES 4096
 /* Small slots stay in cache. They grow with the set, so that each member's lane is still worth a step. */
 #define MIN_CAPACITY (256 * 1024)
-#define LANE_BYTES (32 * 1024)
+#define LANE_BYTES (8 * 1024)
 #define MAX_CAPACITY (1024 * 1024)
 
 /* Waking from a futex can take longer than a step, after which the two sides put each other to sleep in turn.

@@ -74,6 +74,8 @@ INLINE void relay_block(Relay relay, size_t at, size_t block) {
             vector a, b, next_a, next_b;                                                                               \
             LOAD_##FORMAT(vector, in[0] + at, a, b);                                                                   \
             for (int index = 1; index < count; index++) {                                                              \
+                if (count > 2)                                                                                         \
+                    prefetch_block(in[index] + at + AHEAD / 4, BLOCK_##FORMAT, true);                                  \
                 LOAD_##FORMAT(vector, in[index] + at, next_a, next_b);                                                 \
                 a = COMBINE(vector, a, next_a);                                                                        \
                 b = COMBINE(vector, b, next_b);                                                                        \
