@@ -1,12 +1,13 @@
 """Prepares each kind of collective for a list of tensors of any framework."""
 
 from collections.abc import Iterable
+from operator import itemgetter
 from types import TracebackType
 from typing import Any
 
 from halay._api import signatures
 from halay._api.adapter import Adapter, T
-from halay._api.handles import Call
+from halay._api.handles import Call, Handle
 from halay._api.operands import Operands, check_distinct_elements
 from halay._engine.engine import Engine
 from halay._request import Addresses, Kind, Payloads, Request, Signature, divide_rows, pack_counts, unpack_counts
@@ -55,6 +56,31 @@ def allreduce(
                 operands.separate(spec.itemsize for spec in signature.tensors)
         targets = operands.sources if in_place else operands.allocate(shape for _, shape in operands.forms)
     return _call(engine, Request(signature, name, operands.sources, targets), operands, in_place)
+
+
+def start_allreduce(
+    adapter: Adapter[T],
+    tensor: T,
+    in_place: bool,
+    name: str | None,
+    op: int,
+    prescale: float,
+    postscale: float,
+    process_set: ProcessSet,
+) -> Handle[T]:
+    """Scripts start thousands of these at once, so a plain tensor keeps few objects for the collector to go over."""
+    with Preparing(Kind.ALLREDUCE, name, process_set) as engine:
+        if is_plain := type(source := adapter.address(tensor, in_place)) is int:
+            forms = ((tensor.dtype, tensor.shape),)
+            signature = signatures.for_reduction(adapter, False, op, float(prescale), float(postscale), forms)
+            output = tensor if in_place else adapter.empty(tensor, tensor.shape)
+            target = source if in_place else adapter.address(output)
+    if not is_plain:
+        call = allreduce(adapter, [tensor], in_place, name, op, prescale, postscale, process_set)
+        return call.then(itemgetter(0)).start()
+    owner = adapter.hold(tensor) if in_place else (adapter.hold(tensor), output)
+    operation = engine.submit(Request(signature, name, (source,), (target,), owner=owner))
+    return Handle(operation, engine.poll, engine.wait, lambda: output)
 
 
 def broadcast(

@@ -83,8 +83,9 @@ class Reductions(Generic[T]):
     ) -> Handle[T]:
         """Start an `allreduce`. Leave `tensor` unchanged until `synchronize()` returns the result."""
         op = _choose_op(op, average, name, process_set)
-        call = calls.allreduce(self._adapter, [tensor], False, name, op, prescale_factor, postscale_factor, process_set)
-        return call.then(_first).start()
+        return calls.start_allreduce(
+            self._adapter, tensor, False, name, op, prescale_factor, postscale_factor, process_set
+        )
 
     def allreduce_async_(
         self,
@@ -98,8 +99,9 @@ class Reductions(Generic[T]):
     ) -> Handle[T]:
         """Start an `allreduce` in place."""
         op = _choose_op(op, average, name, process_set)
-        call = calls.allreduce(self._adapter, [tensor], True, name, op, prescale_factor, postscale_factor, process_set)
-        return call.then(_first).start()
+        return calls.start_allreduce(
+            self._adapter, tensor, True, name, op, prescale_factor, postscale_factor, process_set
+        )
 
     def grouped_allreduce(
         self,

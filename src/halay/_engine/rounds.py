@@ -27,7 +27,7 @@ class Rounds:
         self._me = me
         self._matcher = Matcher(members)
         self._queued: deque[Operation] = deque()
-        self._posted: dict[Key, deque[Operation]] = {}
+        self._posted: dict[Key, list[Operation]] = {}
         self._to_call_back: deque[tuple[Callable[[Operation], None], Operation]] = deque()
         # The labels of unnamed calls.
         self.numbers = itertools.count(1)
@@ -46,7 +46,7 @@ class Rounds:
             return
         new = [self._queued.popleft() for _ in range(len(self._queued))]
         for operation in new:
-            self._posted.setdefault(operation.announcement.key, deque()).append(operation)
+            self._posted.setdefault(operation.announcement.key, []).append(operation)
         announcements = [operation.announcement for operation in new]
         own_post = encode_post(announcements)
         posts = self._transport.exchange(own_post)
@@ -104,7 +104,7 @@ class Rounds:
             self._to_call_back.append((operation.on_done, operation))
 
     def _claim(self, key: Key) -> Operation:
-        operation = self._posted[key].popleft()
+        operation = self._posted[key].pop(0)
         if not self._posted[key]:
             del self._posted[key]
         return operation
