@@ -1,12 +1,11 @@
 """Distributed training with Horovod's API. Import a binding: `halay.torch` or `halay.numpy`."""
 
-from typing import TYPE_CHECKING
-
 from halay._coexistence import warn_if_horovod_is_installed as _warn_if_horovod_is_installed
 from halay._version import VERSION as __version__
 
 __all__ = ["__version__", "run"]
 
+TYPE_CHECKING = False  # Importing `typing` here would delay the launcher's agent.
 if TYPE_CHECKING:
     from halay._launch.function import run
 else:

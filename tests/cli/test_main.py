@@ -1,4 +1,6 @@
 import importlib.util
+import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -94,3 +96,12 @@ def test_launching_imports_nothing_heavy():
     """
     result = run("-c", code, launcher=[sys.executable])
     assert (result.returncode, result.stderr) == (0, b"")
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["-np", "2", "--dry-run"], ["--no-such-flag"], ["-np", "1", "true"]])
+def test_an_agent_that_started_ahead_is_used_or_ended(arguments, monkeypatch):
+    started, popen = [], subprocess.Popen
+    monkeypatch.setattr(subprocess, "Popen", lambda *a, **k: started.append(popen(*a, **k)) or started[-1])
+    main(["run", *arguments])
+    (agent,) = started
+    assert agent.returncode == (0 if "true" in arguments else -signal.SIGKILL)

@@ -1,10 +1,14 @@
 """The entry points of `halay` and `horovodrun`."""
 
+import atexit
+import contextlib
+import gc
 import importlib
 import signal
 import sys
 
 from halay._errors import notice
+from halay._launch.agent_process import head_start
 from halay._version import VERSION
 
 _SUBCOMMANDS = {
@@ -39,9 +43,12 @@ def main(arguments: list[str] | None = None) -> int:
             notice(f"{name!r} is not a command.")
         print(_HELP, file=sys.stderr)
         return 2
+    if name == "run":
+        atexit.register(gc.freeze)  # Or the interpreter would go over every object several times before it ends.
     try:
-        # Imported on demand, so that `run` does not pay for the frameworks that the others load.
-        return int(importlib.import_module(f"halay._cli.{name}").main(rest))
+        with head_start() if name == "run" else contextlib.nullcontext():
+            # Imported on demand, so that `run` does not pay for the frameworks that the others load.
+            return int(importlib.import_module(f"halay._cli.{name}").main(rest))
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
 

@@ -3,17 +3,13 @@
 import contextlib
 import os
 import socket
-import subprocess
-import sys
 from collections.abc import Collection, Iterator
-from pathlib import Path
 
+from halay._launch import agent_process
 from halay._launch.blame import describe_status
 from halay._launch.link import CHUNK_BYTES, Frame, FrameReader
 from halay._launch.processes import job_processes, kill_all, marked_orphans
 
-# The agent needs only the standard library and this copy of Halay. Without `site` it starts sooner.
-_BOOTSTRAP = "import sys; sys.path.append(sys.argv[1]); from halay._launch.{} import main; main(int(sys.argv[2]))"
 _JOB_VARIABLE = "HALAY_JOB"
 
 
@@ -22,20 +18,7 @@ class LocalAgent:
         """`module` is the one below `halay._launch` whose `main` the process runs. It inherits `keep`."""
         self._job_id = os.urandom(8).hex()
         self.environment = {_JOB_VARIABLE: self._job_id}
-        _fill_standard_descriptors()
-        self._link, far_end = socket.socketpair()
-        self._link.settimeout(None)  # Whatever default the calling program has set.
-        bootstrap = _BOOTSTRAP.format(module)
-        with far_end:
-            arguments = [str(Path(__file__).parents[2]), str(far_end.fileno())]
-            self._process = subprocess.Popen(
-                [sys.executable, "-SP", "-c", bootstrap, *arguments],
-                stdin=subprocess.DEVNULL if _is_in_background() else None,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.PIPE,
-                pass_fds=[far_end.fileno(), *keep],
-                start_new_session=True,
-            )
+        self._link, self._process = agent_process.start(module, keep)
 
     def send(self, frame: bytes) -> None:
         with contextlib.suppress(OSError):  # `frames` reports an agent that has gone.
@@ -67,18 +50,3 @@ class LocalAgent:
         """
         agent = self._process.pid
         kill_all(lambda: job_processes(agent) | marked_orphans(agent, _JOB_VARIABLE, self._job_id))
-
-
-def _fill_standard_descriptors() -> None:
-    """After `<&-` or `>&-`, the link would get the closed descriptor's number and be taken for it."""
-    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
-        os.set_inheritable(descriptor, True)
-    os.close(descriptor)
-
-
-def _is_in_background() -> bool:
-    """Ranks are outside the terminal's job control, so nothing else keeps them from the shell's input."""
-    try:
-        return os.tcgetpgrp(0) != os.getpgrp()
-    except OSError:
-        return False

@@ -1,18 +1,21 @@
 """Horovod's collectives on NumPy arrays."""
 
-from halay._api.basics import *  # noqa: F403
-from halay._api.blocking import Blocking as _Blocking
-from halay._api.handles import poll as poll
-from halay._api.handles import synchronize as synchronize
-from halay._api.messages import Messages as _Messages
-from halay._api.objects import allgather_object as allgather_object
-from halay._api.objects import broadcast_object as broadcast_object
-from halay._api.reductions import Reductions as _Reductions
-from halay._api.rooted import Rooted as _Rooted
-from halay._api.transfers import Transfers as _Transfers
-from halay.numpy import elastic as elastic
-from halay.numpy._arrays import ArrayAdapter as _ArrayAdapter
-from halay.numpy._compression import Compression as Compression
+from halay._importing import without_collections as _without_collections
+
+with _without_collections():
+    from halay._api.basics import *  # noqa: F403
+    from halay._api.blocking import Blocking as _Blocking
+    from halay._api.handles import poll as poll
+    from halay._api.handles import synchronize as synchronize
+    from halay._api.messages import Messages as _Messages
+    from halay._api.objects import allgather_object as allgather_object
+    from halay._api.objects import broadcast_object as broadcast_object
+    from halay._api.reductions import Reductions as _Reductions
+    from halay._api.rooted import Rooted as _Rooted
+    from halay._api.transfers import Transfers as _Transfers
+    from halay.numpy import elastic as elastic
+    from halay.numpy._arrays import ArrayAdapter as _ArrayAdapter
+    from halay.numpy._compression import Compression as Compression
 
 _blocking = _Blocking(_ArrayAdapter())
 

@@ -2,25 +2,28 @@
 
 from halay.torch._compat import runs_eagerly as _runs_eagerly  # isort: skip (it checks for torch)
 
-from halay._api.basics import *  # noqa: F403
-from halay._api.handles import poll as poll
-from halay._api.handles import synchronize as synchronize
-from halay._api.messages import Messages as _Messages
-from halay._api.objects import allgather_object as allgather_object
-from halay._api.objects import broadcast_object as broadcast_object
-from halay._api.reductions import Reductions as _Reductions
-from halay._api.rooted import Rooted as _Rooted
-from halay._api.transfers import Transfers as _Transfers
-from halay._torch_backend import register as _register_backend
-from halay.torch import elastic as elastic
-from halay.torch._autograd import differentiable as _differentiable
-from halay.torch._broadcast_state import broadcast_optimizer_state as broadcast_optimizer_state
-from halay.torch._broadcast_state import broadcast_parameters as broadcast_parameters
-from halay.torch._compression import Compression as Compression
-from halay.torch._optimizer import DistributedOptimizer as DistributedOptimizer
-from halay.torch._reducer import join as join
-from halay.torch._sparse import sparse_allreduce_async as sparse_allreduce_async
-from halay.torch._sync_batch_norm import SyncBatchNorm as SyncBatchNorm
+from halay._importing import without_collections as _without_collections
+
+with _without_collections():
+    from halay._api.basics import *  # noqa: F403
+    from halay._api.handles import poll as poll
+    from halay._api.handles import synchronize as synchronize
+    from halay._api.messages import Messages as _Messages
+    from halay._api.objects import allgather_object as allgather_object
+    from halay._api.objects import broadcast_object as broadcast_object
+    from halay._api.reductions import Reductions as _Reductions
+    from halay._api.rooted import Rooted as _Rooted
+    from halay._api.transfers import Transfers as _Transfers
+    from halay._torch_backend import register as _register_backend
+    from halay.torch import elastic as elastic
+    from halay.torch._autograd import differentiable as _differentiable
+    from halay.torch._broadcast_state import broadcast_optimizer_state as broadcast_optimizer_state
+    from halay.torch._broadcast_state import broadcast_parameters as broadcast_parameters
+    from halay.torch._compression import Compression as Compression
+    from halay.torch._optimizer import DistributedOptimizer as DistributedOptimizer
+    from halay.torch._reducer import join as join
+    from halay.torch._sparse import sparse_allreduce_async as sparse_allreduce_async
+    from halay.torch._sync_batch_norm import SyncBatchNorm as SyncBatchNorm
 
 _register_backend()  # `import torch` has, unless it is old or told not to load extensions.
 
