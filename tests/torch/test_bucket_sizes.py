@@ -1,6 +1,7 @@
 """Which buckets the optimizer sends between hosts, and Horovod's variables for them."""
 
 import os
+import time
 from unittest import mock
 
 import pytest
@@ -9,6 +10,9 @@ import torch
 import halay.torch as hvd
 from halay._engine.engine import Engine
 from halay._plan.fusion import fuse
+from halay._runtime import timing
+from halay._timing.tally import Tally
+from tests.timing.traces import Timeline
 
 pytestmark = [pytest.mark.ranks(3), pytest.mark.transports("gloo")]
 
@@ -49,6 +53,22 @@ def test_a_small_model_overlaps_and_rank_0_logs_its_plan_once(tmp_path):
         assert log.read_text().splitlines() == ["plan,bucket,bytes,gradients", *rows]
 
 
+def test_the_profile_and_the_timeline_name_the_tensors_of_a_bucket(tmp_path):
+    tally = Tally(time.monotonic())
+    with (
+        mock.patch.object(timing._keeper.books, "tally", tally),
+        mock.patch("halay._timing.tally._REPORTED_BY_MOVING", 99),
+    ):
+        hvd.start_timeline(tmp_path / "t.json")
+        train()
+        hvd.stop_timeline()
+        costs = {cost.title: (cost.calls, cost.size) for cost in tally.costliest() if "plan" not in cost.title}
+    # Once in each step, whether in a bucket or in the closing call.
+    assert costs == {f"allreduce w{index}": (3, 3 << 18) for index in range(12)}
+    for calls in Timeline(tmp_path / "t.json").calls.values() if hvd.rank() == 0 else ():
+        assert [call.args["names"] for call in calls if call.name.endswith("bucket 1")] == ["w11, w10"] * 2
+
+
 @pytest.mark.parametrize(("lowest", "count"), [("300000", 10), ("0", 0)])
 def test_the_lowest_threshold_holds_and_a_log_that_fails_does_no_harm(lowest, count, tmp_path):
     threshold = ["", lowest, str(1 << 40)][hvd.rank()]
@@ -56,6 +76,6 @@ def test_the_lowest_threshold_holds_and_a_log_that_fails_does_no_harm(lowest, co
 
 
 def test_one_rank_with_a_bad_threshold_stops_all():
-    with pytest.raises((ValueError, hvd.MismatchError), match="HOROVOD_FUSION_THRESHOLD must be .* not '64M'"):
+    with pytest.raises((ValueError, hvd.MismatchError), match="HOROVOD_FUSION_THRESHOLD is '64M'. Set it"):
         train(HOROVOD_FUSION_THRESHOLD="64M" if hvd.rank() == 1 else "")
     hvd.barrier()  # Or rank 1 might leave before it has told the others.
