@@ -104,6 +104,37 @@ def test_a_rank_that_overflows_adds_no_change(fused):
         assert_values(weight, expected)
 
 
+def test_an_optimizer_that_replaces_data():
+    class Replacing(optim.SGD):
+        def step(self):
+            weight.data = weight.data - weight.grad
+
+    weight = leaf(5, 5)
+    optimizer = hvd.DistributedOptimizer(Replacing([weight], lr=1), op=hvd.Adasum)
+    weight[hvd.rank()].backward()
+    optimizer.step()
+    assert_values(weight, [4, 4])
+
+
+def test_parameters_that_share_memory():
+    weight = leaf(5, 5)
+    tied = nn.Parameter(weight.data)
+    optimizer = descend(weight, tied, op=hvd.Adasum)
+    (weight + tied)[hvd.rank()].backward()
+    optimizer.step()
+    assert_values(weight, [3, 3])
+
+
+@pytest.mark.ranks(4)
+def test_on_a_process_set():
+    weight = leaf(0, 0, 0, 0)
+    optimizer = descend(weight, op=hvd.Adasum, process_set=hvd.add_process_set([0, 2, 3]))
+    weight[min(hvd.rank(), 2)].backward()
+    optimizer.step()
+    # Ranks 0 and 2 give (1, 0, 1, 0). Beside rank 3's (0, 0, 1, 0), the weights are 3/4 and 1/2.
+    assert_values(weight, [0, -1, 0, 0] if hvd.rank() == 1 else [-0.75, 0, -1.25, 0])
+
+
 def test_a_joined_rank_adds_no_change():
     weight = leaf(0, 0)
     optimizer = descend(weight, op=hvd.Adasum)
@@ -120,6 +151,9 @@ def test_a_step_that_fails_leaves_the_weights():
     weight.sum().backward()
     with pytest.raises(hvd.MismatchError, match="shape"):
         optimizer.step()
+    assert weight.eq(5).all()
+    with pytest.raises(ZeroDivisionError):
+        optimizer.step(lambda: (weight.data.zero_(), 1 / 0))
     assert weight.eq(5).all()
     with pytest.raises(ValueError, match="only with op=hvd.Average"):
         descend(weight, op=hvd.Adasum, gradient_predivide_factor=2)

@@ -20,23 +20,25 @@ from halay.torch._tensors import adapter
 def step_with_adasum(
     parameters: Mapping[str, Tensor], reduction: Reduction, label: str, update: Callable[[], Any]
 ) -> Any:
-    """The changes are kept in the weights' own memory, so that this needs one copy of the model and not two."""
+    """Each change takes the place of its weight's copy, so that this needs one copy of the model and not two."""
     names = tuple(
         sorted(name for name, p in parameters.items() if not is_lazy(p) and (p.requires_grad or p.grad is not None))
     )
-    weights = [_as_real(parameters[name].detach()) for name in names]
-    starts = [weight.clone() for weight in weights]
+    copies = [_weight(parameters[name]).clone() for name in names]
     try:
         result = update()
-        with torch.no_grad():
-            for weight, start in zip(weights, starts, strict=True):
-                weight.sub_(start)
-            changes = _combine(weights, names, reduction, label) if weights else []
-            for start, change in zip(starts, changes, strict=True):
-                start.add_(change)
-        return result
-    finally:
-        copy_all(weights, starts)
+    except BaseException:
+        copy_all([_weight(parameters[name]) for name in names], copies)
+        raise
+    weights = [_weight(parameters[name]) for name in names]  # Only now, as the update may have replaced `.data`.
+    # One by one, so that the change of memory that several parameters share counts once.
+    for index, weight in enumerate(weights):
+        start = copies[index]
+        copies[index] = weight - start
+        weight.copy_(start)
+    for weight, change in zip(weights, _combine(copies, names, reduction, label) if names else [], strict=True):
+        weight.add_(change)
+    return result
 
 
 def unscale(optimizer: Optimizer, parameters: Mapping[str, Tensor]) -> bool:
@@ -64,5 +66,5 @@ def _combine(changes: list[Tensor], names: tuple[str, ...], reduction: Reduction
     return list(map(compression.decompress, operands.results_in_place(), contexts))
 
 
-def _as_real(tensor: Tensor) -> Tensor:
-    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+def _weight(parameter: Tensor) -> Tensor:
+    return torch.view_as_real(parameter.detach()) if parameter.is_complex() else parameter.detach()
