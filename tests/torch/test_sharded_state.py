@@ -7,7 +7,7 @@ import pickle
 
 import pytest
 import torch
-from torch import optim
+from torch import nn, optim
 
 import halay.torch as hvd
 from halay.torch._sharded import shelf
@@ -15,7 +15,7 @@ from halay.torch.elastic import TorchState
 from horovod.common.exceptions import HostsUpdatedInterrupt
 from tests.elastic.jobs import elastic_job
 from tests.launch import jobs
-from tests.torch.training import Run, compare, mlp, seeded
+from tests.torch.training import Run, compare, leaf, mlp, seeded
 
 adam = functools.partial(optim.Adam, lr=0.02)
 
@@ -59,6 +59,61 @@ def test_shares_are_freed_once_every_rank_has_dropped_the_optimizer():
         gc.collect()
         trained(1)
     assert len(shelf._shelves) == 1
+
+
+@pytest.mark.ranks(3)
+def test_shares_are_freed_after_one_of_their_ranks_was_replaced():
+    trained(1)
+    gc.collect()
+    hvd.barrier()
+    if hvd.rank() == 2:  # A newcomer knows of none.
+        for each in list(shelf._shelves.values()):
+            each.close()
+    trained(1)
+    assert len(shelf._shelves) == 1
+
+
+def live_bytes():
+    gc.collect()
+    tensors = [each for each in gc.get_objects() if type(each) in (torch.Tensor, nn.Parameter)]
+    tensors += [each.grad for each in tensors if each.is_leaf and each.grad is not None]
+    storages = [each.untyped_storage() for each in tensors if each.layout is torch.strided]
+    return sum({each.data_ptr(): each.nbytes() for each in storages}.values())
+
+
+@pytest.mark.ranks(3)
+def test_all_memory_beyond_weights_and_gradients_is_divided():
+    kept = trained(1)  # This frees the shares of earlier tests.
+    before, size = live_bytes(), 6 << 20
+    weights = [nn.Parameter(torch.zeros(size // 8)) for _ in range(2)]
+    optimizer = hvd.DistributedOptimizer(adam(weights), shard=True)
+    for _ in range(2):
+        optimizer.load_state_dict(optimizer.state_dict())
+        sum(weights).sum().backward()
+        optimizer.step()
+    optimizer.state_dict()
+    # Adam's two moments, and the buffer for reduced gradients.
+    assert (live_bytes() - before) / size == pytest.approx(2 + 3 / hvd.size(), abs=0.01)
+    del weights, optimizer
+    assert (live_bytes() - before) / size == pytest.approx(2 / hvd.size(), abs=0.01)
+    del kept
+
+
+@pytest.mark.ranks(3)
+def test_a_state_that_other_ranks_have_cleared_is_not_saved_in_part():
+    weights = [leaf(0) for _ in range(hvd.size())]
+    optimizer = hvd.DistributedOptimizer(adam(weights), shard=True)
+    sum(weights).backward()
+    optimizer.step()
+    if hvd.rank():
+        optimizer.state.clear()
+    hvd.barrier()
+    if hvd.rank() == 0:
+        with pytest.raises(RuntimeError, match="Only some ranks have cleared"):
+            optimizer.state_dict()
+        optimizer.state.clear()
+    hvd.barrier()
+    assert optimizer.state_dict()["state"] == {}
 
 
 @pytest.mark.ranks(3)

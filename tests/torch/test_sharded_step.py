@@ -111,6 +111,26 @@ def test_assorted_parameters_whose_memory_changes():
     train_assorted()
 
 
+def test_data_that_becomes_another_view_of_the_same_memory():
+    weight = nn.Parameter(torch.zeros(3, 3))
+    optimizer, expected = descend(weight, shard=True), torch.zeros(3, 3)
+    for view in (lambda data: data, torch.t, torch.t, lambda data: data[:2], lambda data: data):
+        weight.data, expected = view(weight.data), view(expected)
+        weight.grad = random(*weight.shape, dtype=torch.float32)
+        expected = expected - weight.grad
+        optimizer.step()
+        torch.testing.assert_close(weight.data, expected)
+
+
+def test_every_rank_refuses_a_graph_from_before_the_step():
+    weights = [leaf(1) for _ in range(hvd.size())]
+    optimizer, stale = descend(*weights, shard=True), weights[0].square()
+    sum(weights).backward()
+    optimizer.step()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        stale.backward()
+
+
 @on_device_path(3)
 def test_on_a_device():
     with launches() as names:

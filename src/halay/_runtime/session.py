@@ -11,6 +11,7 @@ from halay._control.client import report_loss
 from halay._control.door import Door
 from halay._diagnosis.presence import presence
 from halay._engine.engine import Engine
+from halay._plan.members import Members
 from halay._request import Kind, Payloads, Request, Signature
 from halay._runtime import hosts, membership
 from halay._runtime.attendance import Attendance, appear, appear_on_import, register
@@ -68,6 +69,11 @@ class Session:
     def launched_size(self) -> int:
         """How many ranks the launcher started. The session may hold only some of them."""
         return self._arrival.settings.placement.size
+
+    def own_ip(self, among: Members) -> str:
+        """Where these ranks reach this one. If they share a host, nobody else does."""
+        job = self._wiring.hosts
+        return job.ip_of(self.placement.rank) if job and among.spans_hosts else "127.0.0.1"
 
     def fault(self) -> tuple[int, int] | None:
         """The `Cause` and the rank behind it, once the set of all ranks has ended."""

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import itertools
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar, cast
@@ -354,7 +355,7 @@ class _Distributed(Optimizer):
 
     def _track_parameters(self) -> None:
         """Follow a script that changes `param_groups`."""
-        ids = [id(parameter) for group in self.param_groups for parameter in group["params"]]
+        ids = list(map(id, itertools.chain.from_iterable(group["params"] for group in self.param_groups)))
         if ids != self._tracked:
             self._tracked = ids
             self._parameter_names = name_all(self, self._parameter_names)

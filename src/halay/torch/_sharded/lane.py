@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from halay._api import signatures
 from halay._api.compression import NoneCompressor
@@ -21,6 +22,7 @@ from halay.torch._plain import find_plain
 from halay.torch._sharded.share import Share
 from halay.torch._tensors import adapter
 
+_MARKS_MANY = torch.__version__ >= "2.6"
 _GRAD = operator.attrgetter("grad")
 _DTYPE = operator.itemgetter(0)
 
@@ -107,6 +109,9 @@ class Lane:
             flats = [form.flatten(p.detach()) for form, p in zip(self._forms, self._parameters, strict=True)]
             parts = [flats[index][start:stop] for index, start, stop in self._spans]
             copy_all(parts, list(gathered.split(list(map(len, parts)))))
+        # So that autograd refuses a graph with the old weights on every member, and not only on their owners.
+        for changed in [self._parameters] if _MARKS_MANY else self._parameters:
+            increment_version(changed)
 
     def _join(self, pointers: list[int]) -> Joined:
         return [(pointers[index] + offset, size) for index, offset, size in self._byte_spans]

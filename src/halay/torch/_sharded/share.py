@@ -1,8 +1,9 @@
 """One member's share of an optimizer's state: cutting it out, and putting all members' together again."""
 
 import collections
+import functools
 import io
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -29,6 +30,7 @@ class Share(State):
         self.me, self.members = me, members
         # In the same order on every member.
         self.cuts: dict[Tensor, Cut] = {}
+        self._clearings = 0
 
     def __missing__(self, key: Tensor) -> dict[str, Any]:
         state = self[key] = {}
@@ -41,6 +43,10 @@ class Share(State):
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise RuntimeError(_SPREAD)
+
+    def clear(self) -> None:
+        self._clearings += 1
+        super().clear()
 
     def cut(self, parameters: Sequence[Tensor]) -> None:
         """Deal out those that are new. The others stay where they are, so no state has to travel."""
@@ -71,13 +77,12 @@ class Share(State):
 
     def pack(self) -> memoryview:
         """For any thread, between steps."""
+        return self.packer()()
+
+    def packer(self) -> Callable[[], memoryview]:
+        """It holds the state as it is now, but no weights or gradients."""
         cuts = list(self.cuts.values())
-        for device in {cut.form.device for cut in cuts if cut.form.device.type != "cpu"}:
-            if hasattr(module := getattr(torch, device.type), "Stream"):
-                module.synchronize(device)  # The update may have run on another stream.
-        file = io.BytesIO()
-        torch.save(self._own_states(cuts), file)
-        return file.getbuffer()
+        return functools.partial(_pack, self._own_states(cuts), self._clearings, {cut.form.device for cut in cuts})
 
     def assemble(self, others: Iterable[tuple[int, bytes]]) -> State:
         """The whole state, from what the other members have packed. What was cut comes back in host memory."""
@@ -100,7 +105,13 @@ class Share(State):
 
         add(self.me, self._own_states(cuts))
         for member, packed in others:
-            add(member, torch.load(io.BytesIO(packed), map_location="cpu", weights_only=True))
+            states, clearings = torch.load(io.BytesIO(packed), map_location="cpu", weights_only=True)
+            if clearings != self._clearings:
+                raise RuntimeError(
+                    "Only some ranks have cleared optimizer.state, so the state cannot be put together. Clear it on "
+                    "all, with hvd.barrier() between that and state_dict()."
+                )
+            add(member, states)
         for (index, key), count in filled.items():
             if count != cuts[index].form.shape.numel():
                 raise RuntimeError(f'Only some ranks have "{key}" in optimizer.state. Change it on all ranks alike.')
@@ -123,6 +134,15 @@ def move_to_devices(whole: State, optimizer: Optimizer) -> State:
                 if isinstance(value, Tensor) and (key != "step" or counts_on_device):
                     state[key] = value.to(parameter.device)
     return collections.defaultdict(dict, whole)
+
+
+def _pack(states: dict[int, dict[str, Any]], clearings: int, devices: Iterable[torch.device]) -> memoryview:
+    for device in devices:
+        if device.type != "cpu" and hasattr(module := getattr(torch, device.type), "Stream"):
+            module.synchronize(device)  # The update may have run on another stream.
+    file = io.BytesIO()
+    torch.save((states, clearings), file)
+    return file.getbuffer()
 
 
 def _is_divided(key: str, value: object) -> bool:

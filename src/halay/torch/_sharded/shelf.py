@@ -41,27 +41,31 @@ class Shelf:
     def __init__(self, pack: Callable[[], memoryview], owner: object, process_set: ProcessSet, name: str) -> None:
         """Every member makes it at the same point. It closes by itself some time after all have dropped `owner`."""
         engine = engine_of(process_set)
-        self._pack, self._owner = pack, weakref.ref(owner)
+        self.pack, self._owner = pack, weakref.ref(owner)
         self._members, self._me = engine.members, engine.me
         # False once the optimizer has its whole state again.
         self.is_wanted = True
         self._inherited: dict[int, bytes] = {}
         self._callers: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._process = os.getpid()
-        hosts = current.require_session()._wiring.hosts
-        ip = hosts.ip_of(self._members.ranks[self._me]) if hosts and self._members.spans_hosts else "127.0.0.1"
+        session = current.require_session()
+        ip = session.own_ip(self._members)
         with contextlib.ExitStack() as unless_opened:
             self._door = unless_opened.enter_context(Door(ip))
-            dropped = {secret for secret, shelf in _shelves.items() if shelf._owner() is None}
-            cards = allgather_object(((ip, self._door.port), new_secret(), dropped), name, process_set)
+            is_dropped = {secret: shelf._owner() is None for secret, shelf in _shelves.items()}
+            cards = allgather_object(((ip, self._door.port), new_secret(), is_dropped), name, process_set)
             self._addresses, self._secret = [address for address, _, _ in cards], cards[_HEIR][1]
             self._door.open(self._secret, f"share {self._me}", lambda: self._callers.put(True))
             unless_opened.pop_all()
         self._thread = threading.Thread(target=self._serve, name=THREAD_NAME, daemon=True)
         self._thread.start()
         _shelves[self._secret] = self
-        for secret in dropped.intersection(*(theirs for _, _, theirs in cards)):
-            if len(_shelves[secret]._members) == len(cards):
+        for secret in is_dropped:
+            answers = [theirs[secret] for _, _, theirs in cards if secret in theirs]
+            # If the whole job has answered, the members that are missing have left it.
+            if all(answers) and (
+                len(answers) == len(_shelves[secret]._members) or len(cards) == session.placement.size
+            ):
                 _shelves[secret].close()
 
     def fetch_others(self) -> Iterator[tuple[int, bytes]]:
@@ -112,13 +116,13 @@ class Shelf:
             self._inherited[hello["leaves"]] = _receive(connection)
             _send(connection, b"")
         elif hello["wants"] == self._me:
-            _send(connection, self._pack())
+            _send(connection, self.pack())
         elif hello["wants"] in self._inherited:
             _send(connection, self._inherited[hello["wants"]])
 
     def _bequeath(self) -> None:
         with contextlib.suppress(OSError), self._call(_HEIR, {"leaves": self._me}) as connection:
-            _send(connection, self._pack())
+            _send(connection, self.pack())
             _receive(connection)
 
     def _is_awaiting_bequests(self) -> bool:

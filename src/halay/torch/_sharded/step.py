@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from halay._request import Kind, Payloads, Request, Signature
 from halay._runtime.process_sets import engine_of
 from halay.torch._compression import BF16Compressor, FP16Compressor
 from halay.torch._placeholders import drop_placeholders
+from halay.torch._plain import find_plain
 from halay.torch._sharded.checks import check_parameters
 from halay.torch._sharded.lane import Lane
 from halay.torch._sharded.layout import Form
@@ -44,14 +45,19 @@ class Sharding:
         # The parameters that have a shape, by name, and where they lay at the last step.
         self._given: Mapping[str, Tensor] = {}
         self._named: dict[str, Tensor] = {}
-        self._pointers: list[int] | None = None
+        self._places: object = None
         # The lanes are for the parameters that had a gradient on some member, as the marks say.
         self._marks: bytes | None = None
         self._lanes: list[Lane] = []
         self._pieces: dict[int, Tensor] = {}
 
+    def __del__(self) -> None:
+        """The shelf lives on, and must not keep the model with it."""
+        if self._shelf is not None and self._share is not None:
+            self._shelf.pack = self._share.packer()
+
     def adopt(self, parameters: Mapping[str, Tensor]) -> None:
-        self._given, self._named, self._pointers = parameters, {}, None
+        self._given, self._named, self._places = parameters, {}, None
 
     def holds_share(self, optimizer: Optimizer) -> bool:
         state: object = optimizer.state
@@ -133,7 +139,7 @@ class Sharding:
         if len(self._named) < len(self._given):
             self._named = {name: self._given[name] for name in sorted(self._given) if not is_lazy(self._given[name])}
         flags, share = 0, self._share if self.holds_share(optimizer) else None
-        if list(map(Tensor.data_ptr, self._named.values())) != self._pointers:
+        if _places(self._named.values()) != self._places:
             check_parameters(self._named)
             flags |= Flag.CHANGED
             if share is not None and not share.follow_parameters():
@@ -157,7 +163,7 @@ class Sharding:
             prescale=reduction.scales[0],
         )
         engine.run(Request(signature, f"{CALL} of optimizer {self._reducer.number}"))
-        self._pointers, self._marks = list(map(Tensor.data_ptr, parameters)), None
+        self._places, self._marks = _places(parameters), None
 
     def _begin(self, optimizer: Optimizer, engine: Engine, payloads: Payloads) -> None:
         if any(map(_holds_share, payloads)):
@@ -215,6 +221,12 @@ class Sharding:
             yield
         finally:
             self._is_updating = False
+
+
+def _places(parameters: Iterable[Tensor]) -> object:
+    """The address is not enough, as `.data` may have become another view of the same memory."""
+    listed = tuple(parameters)
+    return find_plain(listed) or [(each.data_ptr(), each.dtype, each.shape, each.stride()) for each in listed]
 
 
 def _holds_share(payload: bytes | None) -> bool:
