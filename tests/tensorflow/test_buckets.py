@@ -1,6 +1,7 @@
 """Gradients that leave for other hosts while a graph's backward pass still runs."""
 
 import contextlib
+import functools
 import os
 import threading
 from unittest import mock
@@ -15,6 +16,7 @@ from halay.tensorflow import _buckets
 from tests.tensorflow import test_training as training
 
 on_two_ranks = pytest.mark.ranks(2)
+with_two_threads = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="`held_until` takes an inter-op thread")
 
 
 @contextlib.contextmanager
@@ -82,6 +84,7 @@ def check_the_tape(names, is_any):
 
 
 @on_two_ranks
+@with_two_threads
 def test_a_bucket_arrives_before_the_backward_pass_ends():
     with as_between_hosts("") as found:
         check_the_tape(*found)
@@ -90,12 +93,14 @@ def test_a_bucket_arrives_before_the_backward_pass_ends():
 @pytest.mark.slow
 @on_two_ranks
 @pytest.mark.transports("gloo", "mpi")
+@with_two_threads
 def test_between_real_hosts():
     with finished_buckets() as found:
         check_the_tape(*found)
 
 
 @on_two_ranks
+@with_two_threads
 def test_fit_overlaps_too():
     keras = tf.keras
     with as_between_hosts("") as (names, is_any):
@@ -117,12 +122,30 @@ def test_there_are_none_where_they_gain_nothing():
     weights = layers()
     with finished_buckets() as (names, _):
         tf.function(lambda: gradients(weights))()
-    with as_between_hosts() as (more, _):
-        gradients(weights)
-        tf.function(lambda: gradients(weights), jit_compile=True)()
-    with as_between_hosts("0") as (most, _):
+    with as_between_hosts("0") as (more, _):
         tf.function(lambda: gradients(weights))()
-    assert names == more == most == []
+    assert names == more == []
+
+
+@on_two_ranks
+@pytest.mark.parametrize("compiles", [False, True], ids=["function", "xla"])
+def test_one_rank_may_run_a_step_eagerly(compiles):
+    weights = layers()
+    step = functools.partial(gradients, weights)
+    with as_between_hosts("") as (names, _):
+        found = tf.function(step, jit_compile=compiles)() if hvd.rank() else step()
+    assert (np.array(found) == 1.5).all()
+    assert compiles or len(names) == 3  # Where every rank blocks, the executor is passed by.
+
+
+@on_two_ranks
+def test_gradients_need_not_be_tensors():
+    weights, optimizer = layers(2), hvd.DistributedOptimizer(tf.keras.optimizers.SGD(1.0))
+    grads = [np.full(weight.shape, hvd.rank() + 1, np.float32) for weight in weights]
+    with as_between_hosts() as (names, _):
+        tf.function(lambda: optimizer.apply_gradients(zip(grads, weights, strict=True)))()
+    assert (np.array(weights) == -0.5).all()
+    assert len(names) == 1
 
 
 @on_two_ranks

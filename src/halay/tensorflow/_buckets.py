@@ -1,7 +1,8 @@
 """Chooses the gradients of a graph that leave for other hosts while its backward pass still runs.
 
 Ranks may trace at different times, so they cannot confer. The plan rests only on what is the same in all their graphs:
-the variables' order and shapes, and which of them have dense gradients.
+the variables' order and shapes, and which of them have dense gradients. Eager code and XLA follow it too, without
+overlap, as one rank may run a step eagerly while the others run a graph: a newcomer's first, or one being debugged.
 """
 
 from collections.abc import Mapping
@@ -15,7 +16,6 @@ from halay._config import BUCKET_LIMIT_VARIABLE, NO_BUCKET_LIMIT, read_bucket_li
 from halay._plan.buckets import SMALLEST_ON_DEVICES, divide, smallest_between
 from halay._runtime import membership
 from halay._runtime.process_sets import ProcessSet, engine_of
-from halay.tensorflow._compat import is_compiling
 from halay.tensorflow._device import choose_lent
 
 
@@ -23,7 +23,7 @@ def plan_buckets(
     grads: Mapping[str, Any], variables: Mapping[str, Any], process_set: ProcessSet
 ) -> list[tuple[list[str], str]]:
     """The names of each bucket's gradients, and the words for it in an error."""
-    if tf.executing_eagerly() or is_compiling() or not (hosts := _count_hosts(process_set)):
+    if not (hosts := _count_hosts(process_set)):
         return []
     sizes = {name: _size(grad, variables[name]) for name, grad in grads.items()}
     # Layers list their variables in the order of the forward pass.
@@ -36,7 +36,7 @@ def plan_buckets(
     bucket_log.log_plan([LoggedBucket(sum(sizes[name] for name in bucket), bucket) for bucket in buckets])
     setting = f"{BUCKET_LIMIT_VARIABLE} {'not set' if limit == NO_BUCKET_LIMIT else f'at {limit}'}"
     return [
-        (bucket, f"bucket {number} of {len(buckets)} of a graph's gradients ({setting})")
+        (bucket, f"bucket {number} of {len(buckets)} of a step's gradients ({setting})")
         for number, bucket in enumerate(buckets, 1)
     ]
 

@@ -7,9 +7,9 @@ import tensorflow as tf
 
 from halay._api.gradient_options import Reduction
 from halay._graphs.resizing import may_be_needed
-from halay._request import ReduceOp
+from halay._request import Kind, ReduceOp
 from halay.tensorflow._buckets import plan_buckets
-from halay.tensorflow._collectives import allreduce_all
+from halay.tensorflow._collectives import allreduce_all, checking
 from halay.tensorflow._compat import is_compiling
 from halay.tensorflow._ops import size_when_run
 
@@ -42,8 +42,9 @@ class GradientReducer:
         # XLA cannot gather a number of rows that differs between ranks, and has no sparse updates to gain.
         is_linear = reduction.op in (ReduceOp.Sum, ReduceOp.Average)
         densifies = reduction.sparse_as_dense or is_compiling() or not is_linear or reduction.predivide != 1
-        sent = {name: tf.convert_to_tensor(grads[i]) if densifies else grads[i] for i, name in names.items()}
-        buckets = plan_buckets(sent, {name: variables[i] for i, name in names.items()}, reduction.process_set)
+        with checking(Kind.ALLREDUCE, None, reduction.process_set):
+            sent = {name: _as_sent(grads[i], densifies) for i, name in names.items()}
+            buckets = plan_buckets(sent, {name: variables[i] for i, name in names.items()}, reduction.process_set)
         reduced = self._reduce_in_buckets(sent, buckets) if buckets else self._reduce_at_once(sent)
         for index, name in names.items():
             results[index] = reduced[name]
@@ -71,6 +72,10 @@ class GradientReducer:
         reduction, names = self._reduction, list(grads)
         settings = reduction.compression, reduction.op, *reduction.scales, None, reduction.process_set
         return dict(zip(names, allreduce_all(grads.values(), *settings, names, bucket), strict=True))
+
+
+def _as_sent(grad: Any, densifies: bool) -> Any:
+    return grad if isinstance(grad, tf.IndexedSlices) and not densifies else tf.convert_to_tensor(grad)
 
 
 def identity(variable: Any) -> int:
