@@ -84,6 +84,24 @@ static bool get_ready(Trip *trip) {
     return trip->tensor.target.base;
 }
 
+/* The general way would meet only an error that comes again. Any other, as from a signal handler, is raised here. */
+static PyObject *turn_back(Trip *trip) {
+    if (!PyErr_Occurred() || !PyErr_ExceptionMatches(PyExc_Exception))
+        return decline();
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    Py_CLEAR(trip->recipe);
+    Py_CLEAR(trip->output);
+    if (get_ready(trip) || !PyErr_Occurred()) {
+        PyErr_Restore(type, error, traceback);
+        return NULL;
+    }
+    Py_XDECREF(type);
+    Py_XDECREF(error);
+    Py_XDECREF(traceback);
+    return decline();
+}
+
 static bool is_idle(PyObject *controls) {
     return !PyDict_Size(AT(controls, HOLDER)) && !PyDict_Size(AT(controls, UNFINISHED)) &&
            !PyDict_Size(AT(controls, NAMES_IN_FLIGHT));
@@ -167,8 +185,8 @@ static PyObject *drive(Trip *trip) {
         outcome = move(channel, trip->way, &trip->tensor, shares, root);
     if (!resume(trip->owner, outcome))
         return leave_with(trip->owner, NULL);
-    return leave_with(trip->owner,
-                      is_regular ? Py_NewRef(outcome == OUTCOME_DONE ? Py_True : Py_None) : collect(channel, NULL, NULL));
+    PyObject *ending = outcome == OUTCOME_DONE ? Py_True : Py_None;
+    return leave_with(trip->owner, is_regular ? Py_NewRef(ending) : collect(channel, NULL, NULL));
 }
 
 static PyObject *carry_on(Trip *trip, PyObject *payloads) {
@@ -194,6 +212,9 @@ static void give_up(const Trip *trip) {
 static PyObject *travel(Trip *trip) {
     trip->owner->shortcuts++;
     PyObject *ending = drive(trip), *result = NULL;
+    /* The handler of a signal that came during a void round must not raise where nobody would tell the peers. */
+    if (ending == Py_None && PyErr_CheckSignals())
+        Py_CLEAR(ending);
     if (ending && ending != Py_None)
         result = ending == Py_True ? Py_NewRef(trip->output) : carry_on(trip, ending);
     if (!result && ending != Py_None)
@@ -220,7 +241,10 @@ static PyObject *take_shortcut(PyObject *module, PyObject *const *args, Py_ssize
     if (!takes(given, ARGUMENT_COUNT))
         return NULL;
     Trip trip = {.args = args, .way = (int)PyLong_AsLong(args[WAY])};
-    PyObject *result = is_open(&trip) && get_ready(&trip) && claim_wheel(&trip) ? travel(&trip) : decline();
+    PyObject *result = !is_open(&trip)      ? decline()
+                       : !get_ready(&trip)  ? turn_back(&trip)
+                       : claim_wheel(&trip) ? travel(&trip)
+                                            : decline();
     Py_XDECREF(trip.controls);
     Py_XDECREF(trip.recipe);
     Py_XDECREF(trip.output);

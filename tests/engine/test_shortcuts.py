@@ -1,6 +1,11 @@
 """Blocking calls that the native core carries out alone, among peers that may go any other way."""
 
+import _thread
+import contextlib
+import functools
 import gc
+import itertools
+import signal
 import sys
 import tracemalloc
 import weakref
@@ -9,7 +14,10 @@ import numpy as np
 import pytest
 
 import halay.numpy as hvd
+from halay._api.blocking import Blocking
+from halay._api.reductions import Reductions
 from halay._runtime.process_sets import engine_of
+from halay.numpy._arrays import ArrayAdapter
 
 pytestmark = pytest.mark.ranks(2, 3)
 
@@ -109,6 +117,41 @@ def test_an_array_that_became_read_only_is_refused():
     x.flags.writeable = False
     with pytest.raises(ValueError, match="read-only"):
         hvd.allreduce_(x)
+
+
+@contextlib.contextmanager
+def signalled_once(is_handled_at_once):
+    """Yields reductions whose first shortcut gets a signal as it looks at the array. The handler raises."""
+
+    def handler(*_):
+        raise TimeoutError
+
+    # With no Python frame in the doubt, the handler that interrupt_main() asks for has no place to run.
+    send = signal.raise_signal if is_handled_at_once else _thread.interrupt_main
+    answers = itertools.chain(map(bool, map(send, [signal.SIGUSR1])), itertools.repeat(False))
+    adapter = ArrayAdapter()
+    adapter.doubts = lambda *_: (functools.partial(next, answers),)
+    before = signal.signal(signal.SIGUSR1, handler)
+    try:
+        yield Reductions(Blocking(adapter))
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+
+
+def test_what_a_signal_handler_raises_before_the_round_is_not_lost():
+    with signalled_once(is_handled_at_once=True) as reductions, pytest.raises(TimeoutError):
+        reductions.allreduce(np.ones(1))
+    assert hvd.allreduce(np.ones(1), op=hvd.Sum) == hvd.size()
+
+
+def test_what_a_signal_handler_raises_after_a_void_round_reaches_the_peers():
+    if hvd.rank() == 0:
+        with signalled_once(is_handled_at_once=False) as reductions, pytest.raises(TimeoutError):
+            reductions.allreduce_(np.ones(1))
+        assert engine_of(hvd.global_process_set).controls.transport.fault() is not None
+    else:
+        with pytest.raises(hvd.HorovodInternalError, match=r"rank 0 .* failed"):
+            hvd.synchronize(hvd.allreduce_async_(np.ones(1)))
 
 
 def test_shortcuts_count_as_calls_and_keep_nothing():
