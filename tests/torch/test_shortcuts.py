@@ -52,6 +52,14 @@ def test_a_gradient_is_recorded_after_the_same_call_without_one():
         assert call(torch.ones(2, requires_grad=True)).grad_fn is not None
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.trace")
+def test_a_trace_is_refused_after_the_same_call_outside_one():
+    for call in (hvd.allreduce, hvd.allgather):
+        call(torch.ones(2))
+        with pytest.raises(RuntimeError, match="cannot record a collective"):
+            torch.jit.trace(lambda x, call=call: call(x), torch.ones(2), check_trace=False)
+
+
 def test_a_large_result_asks_for_huge_pages():
     if not Path("/sys/kernel/mm/transparent_hugepage").exists():
         pytest.skip("this kernel has no transparent huge pages")
