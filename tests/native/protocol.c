@@ -83,32 +83,101 @@ static void try_broadcast(Channel *channel, size_t count, int round) {
     free(data);
 }
 
-static void try_the_ragged_ones(Channel *channel, size_t count, int round) {
+/* Each is in place, as torch.distributed allows. */
+static void try_equal_shares(Channel *channel, size_t count, int round) {
     size_t size = (size_t)channel->size, me = (size_t)channel->rank, share = count / size, shares[MOST];
     for (size_t rank = 0; rank < size; rank++)
         shares[rank] = share * 4;
-    int32_t *data = filled(channel->rank, share * size, round), *result = filled(0, share * size, 0);
-    View source = {(char *)data, NULL}, target = {(char *)result, NULL};
+    int32_t *data = filled(channel->rank, share * size, round), *own = data + me * share;
+    View whole = {(char *)data, NULL};
 
-    CHECK(alltoall(channel, source, shares, target, shares, share * 4) == OUTCOME_DONE);
+    CHECK(alltoall(channel, whole, shares, whole, shares, share * 4) == OUTCOME_DONE);
     for (size_t index = 0; index < share * size; index++)
-        CHECK(result[index] == value((int)(index / share), me * share + index % share, round));
-    CHECK(allgather(channel, source, target, shares) == OUTCOME_DONE);
+        CHECK(data[index] == value((int)(index / share), me * share + index % share, round));
+    CHECK(allgather(channel, (View){(char *)own, NULL}, whole, shares) == OUTCOME_DONE);
     for (size_t index = 0; index < share * size; index++)
-        CHECK(result[index] == value((int)(index / share), index % share, round));
-    Tensor tensor = tensor_of(data, result, share * size);
+        CHECK(data[index] == value((int)(index / share), index, round));
+    Tensor tensor = tensor_of(data, own, share * size);
     CHECK(reducescatter(channel, &tensor, shares) == OUTCOME_DONE);
     for (size_t index = 0; index < share; index++)
-        CHECK(result[index] == total(channel->size, me * share + index, round));
-    free(data), free(result);
+        CHECK(own[index] == channel->size * value(channel->rank, me * share + index, round));
+    free(data);
+}
+
+/* The values of `filled`, as a joined view of up to 40 buffers, some of them empty, or as a plain one. */
+static View in_parts(int rank, size_t count, int round, unsigned *seed) {
+    int32_t *data = filled(rank, count, round);
+    if (rand_r(seed) % 3 == 0)
+        return (View){(char *)data, NULL};
+    int parts = 1 + rand_r(seed) % 40;
+    View view = {NULL, calloc(1, sizeof(Strides) + (size_t)parts * sizeof(Axis))};
+    view.strides->count = parts;
+    for (size_t part = 0, start = 0, length; part < (size_t)parts; part++, start += length) {
+        length = rand_r(seed) % 4 ? (size_t)rand_r(seed) % ((count - start) / 4 + 1) : 0;
+        length = part + 1 < (size_t)parts ? length : count - start;
+        char *buffer = memcpy(malloc(length * 4), data + start, length * 4);
+        view.base = part ? view.base : buffer;
+        view.strides->axes[part] = (Axis){(int64_t)(start + length) * 4, (intptr_t)buffer - (intptr_t)view.base};
+    }
+    free(data);
+    return view;
+}
+
+/* Frees the view, and returns its elements, found without the code under test. */
+static int32_t *flattened(View view, size_t count) {
+    if (!view.strides)
+        return (int32_t *)view.base;
+    char *flat = malloc(count * 4);
+    for (int64_t part = 0, start = 0; part < view.strides->count; start = view.strides->axes[part++].length) {
+        char *buffer = (char *)((intptr_t)view.base + view.strides->axes[part].stride);
+        memcpy(flat + start, buffer, (size_t)(view.strides->axes[part].length - start));
+        free(buffer);
+    }
+    free(view.strides);
+    return (int32_t *)flat;
+}
+
+static void try_unequal_shares(Channel *channel, size_t count, int round) {
+    int size = channel->size, me = channel->rank;
+    unsigned shared_seed = (unsigned)round, own_seed = (unsigned)(round * MOST + me);
+    size_t bytes[MOST][MOST], starts[MOST][MOST + 1] = {0}, received[MOST], longest = 0, incoming = 0;
+    for (int from = 0; from < size; from++) {
+        for (int to = 0; to < size; to++) {
+            size_t length = rand_r(&shared_seed) % 4 ? (size_t)rand_r(&shared_seed) % (count / 2 + 1) : 0;
+            bytes[from][to] = length * 4;
+            starts[from][to + 1] = starts[from][to] + length;
+            longest = length > longest ? length : longest;
+        }
+        received[from] = bytes[from][me];
+        incoming += received[from] / 4;
+    }
+    /* The other two calls take rank 0's shares. */
+    size_t *shares = bytes[0], *first = starts[0], own = shares[me] / 4;
+    size_t counts[][2] = {{starts[me][size], incoming}, {own, first[size]}, {first[size], own}};
+    for (int call = 0; call < 3; call++) {
+        View source = in_parts(me, counts[call][0], round, &own_seed);
+        View target = in_parts(0, counts[call][1], -1, &own_seed);
+        Tensor tensor = {{first[size] * 4, TYPE_INT32, OP_SUM, 1, 1}, source, target, 0};
+        CHECK((call == 0   ? alltoall(channel, source, bytes[me], target, received, longest * 4)
+               : call == 1 ? allgather(channel, source, target, shares)
+                           : reducescatter(channel, &tensor, shares)) == OUTCOME_DONE);
+        int32_t *result = flattened(target, counts[call][1]), *next = result;
+        for (int rank = 0; call < 2 && rank < size; rank++)
+            for (size_t index = 0; index < (call ? shares : received)[rank] / 4; index++)
+                CHECK(*next++ == value(rank, (call ? 0 : starts[rank][me]) + index, round));
+        for (size_t index = 0; call == 2 && index < own; index++)
+            CHECK(result[index] == total(size, first[me] + index, round));
+        free(result), free(flattened(source, counts[call][0]));
+    }
 }
 
 static void *member(void *argument) {
     Channel *channel = argument;
-    void (*tries[])(Channel *, size_t, int) = {try_allreduce, try_void_round, try_broadcast, try_the_ragged_ones};
+    void (*tries[])(Channel *, size_t, int) = {try_allreduce, try_void_round, try_broadcast, try_equal_shares,
+                                               try_unequal_shares};
     unsigned shared_seed = 1, own_seed = (unsigned)channel->rank;
     for (int round = 0; round < rounds; round++) {
-        int choice = rand_r(&shared_seed) % 4, most = 300 << rand_r(&shared_seed) % 11;
+        int choice = rand_r(&shared_seed) % 5, most = 300 << rand_r(&shared_seed) % 11;
         if (rand_r(&own_seed) % 32 == 0)
             usleep(4000); /* Long enough for the others to fall asleep. */
         tries[choice](channel, (size_t)(rand_r(&shared_seed) % most), round);
