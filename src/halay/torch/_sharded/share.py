@@ -84,7 +84,7 @@ class Share(State):
         cuts = list(self.cuts.values())
         return functools.partial(_pack, self._own_states(cuts), self._clearings, {cut.form.device for cut in cuts})
 
-    def assemble(self, others: Iterable[tuple[int, bytes]]) -> State:
+    def assemble(self, others: Iterable[tuple[int, bytearray]]) -> State:
         """The whole state, from what the other members have packed. What was cut comes back in host memory."""
         cuts, parameters = list(self.cuts.values()), list(self.cuts)
         flats: dict[int, dict[str, Any]] = {}

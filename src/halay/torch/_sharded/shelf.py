@@ -45,7 +45,7 @@ class Shelf:
         self._members, self._me = engine.members, engine.me
         # False once the optimizer has its whole state again.
         self.is_wanted = True
-        self._inherited: dict[int, bytes] = {}
+        self._inherited: dict[int, bytearray] = {}
         self._callers: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._process = os.getpid()
         session = current.require_session()
@@ -68,7 +68,7 @@ class Shelf:
             ):
                 _shelves[secret].close()
 
-    def fetch_others(self) -> Iterator[tuple[int, bytes]]:
+    def fetch_others(self) -> Iterator[tuple[int, bytearray]]:
         size = len(self._members)
         for member in ((self._me + offset) % size for offset in range(1, size)):
             yield member, self._fetch(member)
@@ -80,7 +80,7 @@ class Shelf:
             self._thread.join(_LINGER_SECONDS)
             self._door.__exit__()
 
-    def _fetch(self, member: int) -> bytes:
+    def _fetch(self, member: int) -> bytearray:
         problems = []
         for holder in dict.fromkeys((member, _HEIR)):
             if member in self._inherited:
@@ -151,17 +151,17 @@ def _move(connection: socket.socket, transfer: Callable[[memoryview], int], data
         data, last = data[count:], time.monotonic()
 
 
-def _send(connection: socket.socket, data: bytes | memoryview) -> None:
+def _send(connection: socket.socket, data: bytes | bytearray | memoryview) -> None:
     for part in (len(data).to_bytes(_LENGTH_BYTES), data):
         _move(connection, lambda rest: connection.send(rest, socket.MSG_NOSIGNAL), memoryview(part))
 
 
-def _receive(connection: socket.socket) -> bytes:
+def _receive(connection: socket.socket) -> bytearray:
     length = bytearray(_LENGTH_BYTES)
     _move(connection, connection.recv_into, memoryview(length))
     data = bytearray(int.from_bytes(length))
     _move(connection, connection.recv_into, memoryview(data))
-    return bytes(data)
+    return data
 
 
 @atexit.register
