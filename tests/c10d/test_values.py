@@ -298,3 +298,28 @@ def test_a_finished_call_keeps_no_tensor_alive(tmp_path):
             assert watched() is None
         finally:
             gc.enable()
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("part", [3_000, 100_000])
+def test_inputs_and_outputs_may_overlap_in_any_way(part, tmp_path):
+    def ramp(rank, count):
+        return torch.arange(count, dtype=torch.float64) + rank * 1e7
+
+    def sent_by(rank):
+        return [part // (1 + (2 * rank + peer) % 4) for peer in range(3)]
+
+    with default_group(tmp_path) as (rank, _):
+        sizes = [part // 4, part, part]
+        both = ramp(rank, sum(sizes))
+        dist.all_gather(list(both.split(sizes)), both[: sizes[rank]])
+        assert_equal(both, torch.cat([ramp(each, sizes[each]) for each in range(3)]))
+
+        both = ramp(rank, 3 * part + 8)
+        dist.all_to_all_single(both[8:], both[:-8])
+        assert_equal(both[8:], torch.cat([ramp(each, 3 * part).chunk(3)[rank] for each in range(3)]))
+
+        parts = [ramp(each, sum(sent_by(each))).split(sent_by(each))[rank] for each in range(3)]
+        both, sent, expected = ramp(rank, 3 * part), sent_by(rank), list(map(len, parts))
+        dist.all_to_all(list(both[: sum(expected)].split(expected)), list(both[: sum(sent)].split(sent)))
+        assert_equal(both[: sum(expected)], torch.cat(parts))

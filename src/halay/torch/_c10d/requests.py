@@ -69,6 +69,8 @@ def all_gather(at: Setting, outputs: Sequence[Tensor], tensor: Tensor) -> Reques
     at.check_one_for_each(outputs, "tensor_list")
     _check_same_size(outputs[at.engine.me], "this rank's entry in tensor_list", tensor, "tensor")
     target, sizes = at.buffers.join(outputs, tensor, is_written=True), _sizes_if_uneven(outputs)
+    if sizes and tensor.data_ptr() != outputs[at.engine.me].data_ptr():
+        (tensor,) = _apart_from(outputs, [tensor])
     return _all_gather(at, [tensor], [target], ((tensor.dtype, ANY_ROWS if sizes else tensor.numel()),), sizes)
 
 
@@ -104,9 +106,8 @@ def all_to_all_single(
 ) -> Request:
     check_alike(output, tensor)
     sent, expected = _split(at, tensor, "input", input_splits), _split(at, output, "output", output_splits)
-    # With uneven parts, one would be overwritten before it is read.
-    if len({*sent, *expected}) > 1 and tensor.untyped_storage().data_ptr() == output.untyped_storage().data_ptr():
-        tensor = tensor.detach().clone()
+    if len({*sent, *expected}) > 1 or 0 < abs(tensor.data_ptr() - output.data_ptr()) < tensor.nbytes:
+        (tensor,) = _apart_from([output], [tensor])
     return _swap(at, (tensor.dtype, ANY_ROWS), at.buffers.read(tensor), sent, at.buffers.write(output), expected)
 
 
@@ -114,6 +115,8 @@ def all_to_all(at: Setting, outputs: Sequence[Tensor], inputs: Sequence[Tensor])
     at.check_one_for_each(outputs, "output_tensor_list")
     at.check_one_for_each(inputs, "input_tensor_list")
     like = inputs[0]
+    if len({*_sizes(inputs), *_sizes(outputs)}) > 1:
+        inputs = _apart_from(outputs, inputs)
     source, target = at.buffers.join(inputs, like, is_written=False), at.buffers.join(outputs, like, is_written=True)
     return _swap(at, (like.dtype, ANY_ROWS), source, _sizes(inputs), target, _sizes(outputs))
 
@@ -182,6 +185,12 @@ def _split(at: Setting, tensor: Tensor, argument: str, rows: Sequence[int]) -> t
         raise ValueError(f"{argument}_split_sizes are {counts}. They must add up to the {length} rows of {argument}.")
     row = math.prod(tensor.shape[1:])
     return tuple([count * row for count in counts])
+
+
+def _apart_from(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
+    """Unless the parts of one buffer line up, one would be overwritten before it is read."""
+    written = {output.untyped_storage().data_ptr() for output in outputs}
+    return [each.detach().clone() if each.untyped_storage().data_ptr() in written else each for each in inputs]
 
 
 def _without_repeats(tensors: Sequence[Tensor], addresses: Sequence[Address]) -> Addresses:
