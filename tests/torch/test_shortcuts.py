@@ -54,7 +54,7 @@ def test_a_gradient_is_recorded_after_the_same_call_without_one():
 
 @pytest.mark.filterwarnings("ignore:`torch.jit.trace")
 def test_a_trace_is_refused_after_the_same_call_outside_one():
-    for call in (hvd.allreduce, hvd.allgather):
+    for call in (hvd.allreduce, hvd.allreduce_, hvd.allgather):
         call(torch.ones(2))
         with pytest.raises(RuntimeError, match="cannot record a collective"):
             torch.jit.trace(lambda x, call=call: call(x), torch.ones(2), check_trace=False)

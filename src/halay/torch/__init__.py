@@ -76,6 +76,7 @@ for _function in (
         if name[0] != "_"
     ),
     *(allgather_object, broadcast_object, broadcast_optimizer_state, broadcast_parameters, sparse_allreduce_async),
+    type(_differentiable).allreduce_one,
     *(barrier, join, poll, synchronize),  # noqa: F405
 ):
     _runs_eagerly(_function)

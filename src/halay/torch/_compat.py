@@ -21,6 +21,9 @@ BatchNorm = torch.nn.modules.batchnorm._BatchNorm
 # Tells one call of backward() from another. A later call has a higher number, and outside any it is -1.
 current_backward: Callable[[], int] = torch._C._current_graph_task_id
 
+# As torch.jit.is_tracing, in a third of the time.
+is_tracing: Callable[[], bool] = torch._C._is_tracing
+
 # Inside it, torch's functions don't ask a subclass's `__torch_function__`.
 as_plain_tensors: Callable[[], contextlib.AbstractContextManager[object]] = torch._C.DisableTorchFunctionSubclass
 

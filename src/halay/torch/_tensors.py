@@ -12,15 +12,14 @@ from torch import Tensor
 from halay._api.devices import BACKENDS, say_staged
 from halay._native import prefer_huge_pages
 from halay._request import Address, Memory, OnDevice
-from halay.torch._compat import is_symbolic_zero
+from halay.torch._compat import is_symbolic_zero, is_tracing
 
 # Then CPU tensors take the path of a GPU's, which is how that is tested.
 _CPU_IS_DEVICE = "cpu" in BACKENDS
 # A new tensor of this size often gets new pages, and faulting in small ones takes longer than the collective.
 _HUGE_BYTES = 4 << 20
-_is_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
-# A trace would keep only the result's allocation. This takes a tensor, and spares the time of a lambda.
-_is_traced: Callable[[Tensor], object] = functools.partial(next, iter(_is_tracing, None))
+# A trace would leave the call out. This takes a tensor, and spares the time of a lambda.
+_is_traced: Callable[[Tensor], object] = functools.partial(next, iter(is_tracing, None))
 
 
 class TensorAdapter:
@@ -88,8 +87,8 @@ class TensorAdapter:
 
     def doubts(self, like: Tensor, in_place: bool) -> tuple[Callable[[Tensor], object], ...]:
         conjugated = (Tensor.is_conj,) if like.is_complex() else ()
-        recorded = () if in_place else (operator.attrgetter("requires_grad"), _is_traced)
-        return Tensor.is_neg, *conjugated, *recorded
+        recorded = () if in_place else (operator.attrgetter("requires_grad"),)
+        return Tensor.is_neg, _is_traced, *conjugated, *recorded
 
     def allocator(self, like: Tensor, shape: tuple[int, ...]) -> Callable[[Tensor], Tensor]:
         if math.prod(shape) * like.element_size() >= _HUGE_BYTES:
@@ -101,7 +100,7 @@ class TensorAdapter:
         return tensor.untyped_storage()
 
     def describe(self, dtype: Hashable) -> tuple[str, int]:
-        if _is_tracing():
+        if is_tracing():
             raise RuntimeError("torch.jit.trace cannot record a collective. Call it outside the traced function.")
         name = str(dtype).removeprefix("torch.")
         if name.startswith(("qint", "quint")):
