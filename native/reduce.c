@@ -6,6 +6,8 @@
  * the choice may depend on nothing that is a member's own, such as its cores. */
 #define ONE_SHOT_BYTES (8 * 1024)
 #define ONE_SHOT_BYTES_FROM_PEERS (32 * 1024)
+/* A result goes where an input was read two turns before. With longer lanes, that may have left the cache. */
+#define LONGEST_LANE (64 * 1024)
 
 static bool is_plain(View view) {
     return view.base && !view.strides;
@@ -105,7 +107,7 @@ static Relay relay_for(Stream stream, size_t done, size_t next, size_t width, ch
  * Publishing results in the owner's slot costs twice that, and up to four times as much between chiplets. */
 static Outcome allreduce_in_chunks(Channel *channel, const Ticket *ticket, Stream stream) {
     size_t size = (size_t)channel->size, me = (size_t)channel->rank;
-    size_t chunks = (stream.bytes - 1) / (channel_lane(channel) * size) + 1;
+    size_t chunks = (stream.bytes - 1) / (smaller(channel_lane(channel), LONGEST_LANE) * size) + 1;
     size_t lane = ((stream.bytes - 1) / (chunks * size * CACHE_LINE) + 1) * CACHE_LINE, chunk = lane * size;
 
     for (size_t turn = 0;; turn++) {
