@@ -56,6 +56,7 @@ class Contestant:
     python: str | None = None  # that of another environment
     ranks: int | None = None  # if it has another number than its rivals
     is_remote: bool = False
+    polls: bool = False  # it keeps a core busy even when idle, so its ranks are stopped between turns
 
 
 @dataclass(frozen=True)
@@ -211,7 +212,9 @@ def _add_horovod(
     except NoHorovod as reason:
         absent.append(Absence("horovod", f"{reason} {HOW_TO_GET}"))
     else:
-        present.append(Contestant("Horovod", Role.PEER, "horovod", parts, version, launcher, environment, {}, python))
+        present.append(
+            Contestant("Horovod", Role.PEER, "horovod", parts, version, launcher, environment, {}, python, polls=True)
+        )
 
 
 def _installed_version(package: str) -> str | None:

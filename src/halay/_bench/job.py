@@ -6,6 +6,7 @@ import os
 import select
 import signal
 import socket
+import struct
 import subprocess
 import sys
 import tempfile
@@ -138,6 +139,7 @@ class Job:
             )
 
     def _send(self, message: dict[str, Any]) -> None:
+        self._signal_if_polling(signal.SIGCONT)
         for connection in self._connections:
             with contextlib.suppress(OSError):  # a dead rank is reported when its answer is due
                 connection.sendall(json.dumps(message).encode() + b"\n")
@@ -156,7 +158,14 @@ class Job:
             pending[connection] += received
             if received.endswith(b"\n"):
                 results.append(result_of(pending.pop(connection)))
+        self._signal_if_polling(signal.SIGSTOP)
         return results
+
+    def _signal_if_polling(self, number: int) -> None:
+        for connection in self._connections if self._contestant.polls else ():
+            process, _, _ = struct.unpack("3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(process, number)
 
     def _wait_for(self, sockets: list[Readable], deadline: float) -> Readable:
         poller = select.poll()

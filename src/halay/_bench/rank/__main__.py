@@ -1,10 +1,12 @@
 """One rank of a contestant. It sleeps until the benchmark asks for a measurement."""
 
 import contextlib
+import fcntl
 import json
 import os
 import queue
 import shutil
+import signal
 import socket
 import sys
 import threading
@@ -20,6 +22,7 @@ def main(backend_name: str, folder: Path) -> None:
     connection = socket.socket(socket.AF_UNIX)
     with socket_in(folder) as address:
         connection.connect(address)
+    _wake_on_news(connection)
     requests: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(connection, requests, folder), daemon=True).start()
 
@@ -34,6 +37,13 @@ def main(backend_name: str, folder: Path) -> None:
             backend.finish()
             return
         answer = tasks.answer(request)
+
+
+def _wake_on_news(connection: socket.socket) -> None:
+    """A rank that the benchmark has stopped between turns must still notice that the connection has ended."""
+    fcntl.fcntl(connection, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(connection, fcntl.F_SETSIG, signal.SIGCONT)
+    fcntl.fcntl(connection, fcntl.F_SETFL, fcntl.fcntl(connection, fcntl.F_GETFL) | os.O_ASYNC)
 
 
 def _listen(connection: socket.socket, requests: "queue.SimpleQueue[dict[str, Any]]", folder: Path) -> None:
