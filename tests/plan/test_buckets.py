@@ -3,9 +3,9 @@
 import pytest
 
 from halay._config import NO_BUCKET_LIMIT
-from halay._plan.buckets import SMALLEST_ON_DEVICES, divide, smallest_between
+from halay._plan.buckets import divide
 
-KiB, MiB = 1 << 10, 1 << 20
+MiB = 1 << 20
 
 
 @pytest.mark.parametrize(
@@ -21,12 +21,7 @@ KiB, MiB = 1 << 10, 1 << 20
     ],
 )
 def test_the_division(sizes, kinds, expected):
-    assert divide(sizes, kinds, SMALLEST_ON_DEVICES, NO_BUCKET_LIMIT) == expected
-
-
-@pytest.mark.parametrize(("hosts", "count"), [(1, 7), (2, 7), (8, 2), (1000, 0)])
-def test_more_hosts_take_larger_buckets(hosts, count):
-    assert len(divide([64 * KiB] * 48, [0] * 48, smallest_between(hosts), NO_BUCKET_LIMIT)) == count
+    assert divide(sizes, kinds, NO_BUCKET_LIMIT) == expected
 
 
 @pytest.mark.parametrize(
@@ -34,4 +29,4 @@ def test_more_hosts_take_larger_buckets(hosts, count):
     [(0, []), (1, [[0], [1], [2], [3], [4]]), (100, [[0, 1], [2], [3]]), (160, [[0, 1, 2], [3]]), (MiB, [])],
 )
 def test_only_a_single_gradient_exceeds_the_limit(limit, expected):
-    assert divide([40, 40, 40, 500, 40, 40], "aaaaaa", MiB, limit) == expected
+    assert divide([40, 40, 40, 500, 40, 40], "aaaaaa", limit) == expected

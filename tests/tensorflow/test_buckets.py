@@ -21,7 +21,7 @@ with_two_threads = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="
 
 @contextlib.contextmanager
 def finished_buckets():
-    """Gives their names so far, and an event for the first."""
+    """Lets them be small. Gives their names so far, and an event for the first."""
     names, is_any, run = [], threading.Event(), Executor.run
 
     def note(executor, call, *fused):
@@ -31,14 +31,14 @@ def finished_buckets():
             names.append(call.signature.names)
             is_any.set()
 
-    with mock.patch.object(Executor, "run", note):
+    with mock.patch.object(Executor, "run", note), mock.patch("halay._plan.buckets._SMALLEST", 1 << 18):
         yield names, is_any
 
 
 @contextlib.contextmanager
 def as_between_hosts(threshold="1"):
     with (
-        mock.patch.object(_buckets, "_count_hosts", lambda _: 2),
+        mock.patch.object(_buckets, "_may_span_hosts", lambda _: True),
         mock.patch.dict(os.environ, HOROVOD_FUSION_THRESHOLD=threshold),
         finished_buckets() as found,
     ):
@@ -198,8 +198,8 @@ def test_a_rank_that_has_joined_needs_no_plan():
 @on_two_ranks
 def test_an_elastic_job_has_them_on_one_host_too():
     weights = layers()
-    with mock.patch.object(_buckets, "membership"):
-        step = tf.function(lambda: gradients(weights)).get_concrete_function()
     with finished_buckets() as (names, _):
+        with mock.patch.object(_buckets, "membership"):
+            step = tf.function(lambda: gradients(weights)).get_concrete_function()
         step()
     assert len(names) == 3

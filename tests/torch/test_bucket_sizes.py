@@ -28,7 +28,8 @@ def train(**variables):
         return submit(engine, request, *arguments, **keywords)
 
     weights[0].register_hook(lambda _: early.append(len(sent)))
-    with mock.patch.dict(os.environ, variables), mock.patch.object(Engine, "submit", note):
+    small = mock.patch("halay._plan.buckets._SMALLEST", 1 << 18)
+    with small, mock.patch.dict(os.environ, variables), mock.patch.object(Engine, "submit", note):
         optimizer = hvd.DistributedOptimizer(torch.optim.SGD(weights, 0), named)
         for _ in range(3):
             sent.clear()
@@ -42,7 +43,7 @@ def train(**variables):
     return sent, early[-1]
 
 
-def test_a_small_model_overlaps_and_rank_0_logs_its_plan_once(tmp_path):
+def test_buckets_leave_early_and_rank_0_logs_its_plan_once(tmp_path):
     log = tmp_path / f"{hvd.rank()}.csv"
     sent, early = train(HOROVOD_AUTOTUNE_LOG=str(log))
     assert len(sent) == early == 5

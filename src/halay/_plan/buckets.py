@@ -9,18 +9,11 @@ from collections.abc import Hashable, Sequence
 # both waits, but each costs a round trip, and milliseconds where cores are busy.
 _BUCKETS = 8
 _LARGEST = 32 << 20
-# A bucket's fixed cost is a few round trips of about 0.1 ms for each host. In that time a link of 10 Gbit/s carries
-# this much. One of 1 Gbit/s would gain little from smaller buckets, as this takes it only a millisecond.
-_SMALLEST_PER_HOST = 128 << 10
-# Devices' links are some tens of times as fast.
-SMALLEST_ON_DEVICES = 4 << 20
+# With smaller ones, a model of 3 MiB trained more slowly over 1 Gbit/s than with none.
+_SMALLEST = 4 << 20
 
 
-def smallest_between(hosts: int) -> int:
-    return min(_SMALLEST_PER_HOST * max(hosts, 2), SMALLEST_ON_DEVICES)
-
-
-def divide(sizes: Sequence[int], kinds: Sequence[Hashable], smallest: int, limit: int) -> list[list[int]]:
+def divide(sizes: Sequence[int], kinds: Sequence[Hashable], limit: int) -> list[list[int]]:
     """Takes gradients in the order in which they get ready, and gives the buckets, as indices, in that order too.
 
     A bucket holds one kind, and at most `limit` bytes unless it is a single gradient. With a limit of 0 there are none.
@@ -29,7 +22,7 @@ def divide(sizes: Sequence[int], kinds: Sequence[Hashable], smallest: int, limit
     """
     if not limit:
         return []
-    wanted = min(max(sum(sizes) // _BUCKETS, smallest), _LARGEST, limit)
+    wanted = min(max(sum(sizes) // _BUCKETS, _SMALLEST), _LARGEST, limit)
     buckets = []
     members: dict[Hashable, list[int]] = {}
     filled: dict[Hashable, int] = {}

@@ -13,26 +13,22 @@ import tensorflow as tf
 from halay._api import bucket_log
 from halay._api.bucket_log import LoggedBucket
 from halay._config import BUCKET_LIMIT_VARIABLE, NO_BUCKET_LIMIT, read_bucket_limit
-from halay._plan.buckets import SMALLEST_ON_DEVICES, divide, smallest_between
+from halay._plan.buckets import divide
 from halay._runtime import membership
 from halay._runtime.process_sets import ProcessSet, engine_of
-from halay.tensorflow._device import choose_lent
 
 
 def plan_buckets(
     grads: Mapping[str, Any], variables: Mapping[str, Any], process_set: ProcessSet
 ) -> list[tuple[list[str], str]]:
     """The names of each bucket's gradients, and the words for it in an error."""
-    if not (hosts := _count_hosts(process_set)):
+    if not _may_span_hosts(process_set):
         return []
     sizes = {name: _size(grad, variables[name]) for name, grad in grads.items()}
     # Layers list their variables in the order of the forward pass.
     names = [name for name in reversed(sizes) if sizes[name]]
     limit = read_bucket_limit()
-    smallest = SMALLEST_ON_DEVICES if choose_lent([grads[name] for name in names]) else smallest_between(hosts)
-    buckets = [
-        [names[i] for i in b] for b in divide([sizes[name] for name in names], [0] * len(names), smallest, limit)
-    ]
+    buckets = [[names[i] for i in b] for b in divide([sizes[name] for name in names], [0] * len(names), limit)]
     bucket_log.log_plan([LoggedBucket(sum(sizes[name] for name in bucket), bucket) for bucket in buckets])
     setting = f"{BUCKET_LIMIT_VARIABLE} {'not set' if limit == NO_BUCKET_LIMIT else f'at {limit}'}"
     return [
@@ -41,12 +37,9 @@ def plan_buckets(
     ]
 
 
-def _count_hosts(process_set: ProcessSet) -> int:
-    """0 if there is no link to keep busy."""
-    if membership.of_this_process() is not None:
-        return 2  # In an elastic job, a graph must fit those of workers that come later, on any number of hosts.
-    members = engine_of(process_set).members
-    return len(set(members.hosts)) if members.spans_hosts else 0
+def _may_span_hosts(process_set: ProcessSet) -> bool:
+    """In an elastic job, a graph must fit those of workers that come later, on any number of hosts."""
+    return membership.of_this_process() is not None or engine_of(process_set).members.spans_hosts
 
 
 def _size(grad: Any, variable: Any) -> int:

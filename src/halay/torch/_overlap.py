@@ -25,7 +25,7 @@ from halay._api.gradient_options import Reduction
 from halay._api.signatures import Form
 from halay._config import read_bucket_limit
 from halay._engine.engine import Engine
-from halay._plan.buckets import SMALLEST_ON_DEVICES, divide, smallest_between
+from halay._plan.buckets import divide
 from halay._request import Kind, Payloads, ReduceOp
 from halay._runtime import current
 from halay._transport.devices.streams import interface_of, record
@@ -178,7 +178,7 @@ class Overlap:
         own_devices = list(dict.fromkeys(parameter.device for parameter in parameters))
         rows = [[seen.get(name, _UNSEEN) for name in names], [own_devices.index(p.device) for p in parameters]]
         label = f"{self._label}, bucket plan"
-        with calls.Preparing(Kind.ALLREDUCE, label, reduction.process_set) as engine:
+        with calls.Preparing(Kind.ALLREDUCE, label, reduction.process_set):
             own_limit = read_bucket_limit()
         # Where the ranks' limits differ, the lowest holds.
         survey = torch.tensor([-own_limit, *rows[0], *rows[1]], dtype=torch.int32, device="cpu")
@@ -188,10 +188,8 @@ class Overlap:
         regular = sorted((i for i, place in enumerate(places) if _UNSEEN < place < _IRREGULAR), key=places.__getitem__)
         dtypes = [cast(torch.dtype, dtype) for dtype, _ in forms]
         sizes = [dtypes[i].itemsize * math.prod(forms[i][1]) for i in regular]
-        is_on_devices = any(map(adapter.is_on_device, parameters))
-        smallest = SMALLEST_ON_DEVICES if is_on_devices else smallest_between(len(set(engine.members.hosts)))
         plan = []
-        for number, members in enumerate(divide(sizes, [(dtypes[i], devices[i]) for i in regular], smallest, limit), 1):
+        for number, members in enumerate(divide(sizes, [(dtypes[i], devices[i]) for i in regular], limit), 1):
             first, shapes = regular[members[0]], {names[regular[m]]: forms[regular[m]][1] for m in members}
             plan.append(Bucket(f"{self._label}, bucket {number}", dtypes[first], parameters[first].device, shapes))
         bucket_log.log_plan([bucket_log.LoggedBucket(bucket.size, list(bucket.shapes)) for bucket in plan])
