@@ -19,6 +19,7 @@ from pathlib import Path
 
 import psutil
 
+from halay._linux import pidfd_open
 from tests.requirements import require_command, require_programs
 from tests.rig import layout
 
@@ -59,7 +60,7 @@ class Cluster:
 
     def __enter__(self):
         require_cluster()
-        this_process = os.pidfd_open(os.getpid())
+        this_process = pidfd_open(os.getpid())
         command = [*_UNSHARE, *_PYTHON, _HERE / "first_process.py", str(this_process)]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         self._keeper = subprocess.Popen(command, **pipes, pass_fds=[this_process], start_new_session=True)

@@ -21,6 +21,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from halay._cluster.local import sandbox
+from halay._linux import pidfd_open, pidfd_send_signal
 from tests.requirements import require_command, require_programs
 from tests.rig.kubernetes import path_of
 from tests.rig.kubernetes_kubelet import IMAGE
@@ -163,7 +164,7 @@ class Sandbox:
                 self._process = subprocess.Popen(command, env=variables, pass_fds=[writer], **streams)
             self._forget_first_process()
             with contextlib.suppress(ValueError, ProcessLookupError):
-                self._first_process = os.pidfd_open(json.load(news)["child-pid"])
+                self._first_process = pidfd_open(json.load(news)["child-pid"])
 
     def poll(self):
         return self._process.poll()
@@ -237,7 +238,7 @@ class Sandbox:
     def _signal(self, number):
         if self._first_process is not None:
             with contextlib.suppress(ProcessLookupError):
-                signal.pidfd_send_signal(self._first_process, number)
+                pidfd_send_signal(self._first_process, number)
 
     def _forget_first_process(self):
         if self._first_process is not None:
