@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import threading
 import weakref
 from datetime import timedelta
 
@@ -13,6 +14,7 @@ from torch.distributed import _functional_collectives as functional
 
 import halay.numpy as job
 from tests.c10d.groups import assert_equal, default_group, values
+from tests.launch.jobs import wait_until
 
 LARGE = 300_001  # It takes several steps, and its parts straddle them.
 FOLDS = {
@@ -283,6 +285,43 @@ def test_a_futures_callback_may_wait_for_calls_that_the_script_has_started(tmp_p
             dist.all_reduce(first)
             dist.all_reduce(second)
             dist.send(second, 0)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("kind", ["collectives", "messages"])
+def test_callbacks_may_block_on_the_futures_of_later_calls(kind, tmp_path):
+    """The script waits inside torch too, so no thread is left that knows of the group."""
+    before = threading.active_count()
+    with default_group(tmp_path) as (rank, _):
+        tensors = torch.full((3, 1), 1.0 + rank)
+        transfer = functools.partial(dist.isend, dst=0) if rank else functools.partial(dist.irecv, src=1)
+        start = transfer if kind == "messages" else functools.partial(dist.all_reduce, async_op=True)
+        if rank == 0:
+            first, second, third = [start(tensor).get_future() for tensor in tensors]
+            after_second = second.then(lambda _: third.wait()[0].item())
+            after_first = first.then(lambda _: after_second.wait())
+        job.barrier()
+        if rank == 0:
+            assert after_first.wait() == (2 if kind == "messages" else 3)
+        else:
+            for tensor in tensors:
+                start(tensor).wait()
+        job.barrier()
+    wait_until(lambda: threading.active_count() <= before)
+
+
+@pytest.mark.ranks(2)
+def test_a_callback_that_blocks_on_a_future_learns_that_the_peer_has_left(tmp_path):
+    with default_group(tmp_path) as (rank, _):
+        if rank == 0:
+            first, second = [dist.barrier(async_op=True).get_future() for _ in range(2)]
+            after_first = first.then(lambda _: second.wait())
+        job.barrier()
+        if rank == 0:
+            with pytest.raises(RuntimeError, match="rank 1"):
+                after_first.wait()
+        else:
+            dist.barrier()
 
 
 @pytest.mark.ranks(2)

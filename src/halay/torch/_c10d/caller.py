@@ -16,7 +16,9 @@ from halay._engine.operation import Operation
 from halay._errors import HorovodInternalError, MismatchError
 from halay._request import Kind, Request, TensorSpec
 from halay._runtime.group import Group
+from halay._transport.interface import Cause
 from halay.torch._c10d.buffers import Buffers
+from halay.torch._c10d.relief import Relief
 from halay.torch._c10d.requests import Setting
 from halay.torch._c10d.work import Work, callbacks, finished
 from halay.torch._compat import after_backward, is_outermost_backward
@@ -44,6 +46,7 @@ class Caller:
         self._group = group
         self._engine = group.engine
         self._cores = usable_cores()
+        self._relief = Relief()
         # Inside a coalescing block: the calls that it has started.
         self.batch: list[Work] | None = None
 
@@ -68,7 +71,7 @@ class Caller:
             return _DONE
 
         request.owner = buffers.hold()
-        work = Work(results, buffers.device, limit)
+        work = Work(results, self._relief, buffers.device, limit)
 
         def finish(operation: Operation) -> None:
             engine.wait(operation)
@@ -99,6 +102,10 @@ class Caller:
                 with contextlib.suppress(HorovodInternalError):
                     self._engine.wait(operation)
 
+    def close(self) -> None:
+        self._group.close(Cause.SHUT_DOWN)
+        self._relief.close()
+
     def _deliver(
         self, start: Callable[..., Any], tensor: Tensor, member: int | None, tag: int, is_written: bool
     ) -> Work:
@@ -107,7 +114,7 @@ class Caller:
             raise ValueError(f"The peer is rank {member} of the group, which has only ranks 0 to {size - 1}.")
         memory = buffers.in_host_memory(tensor, is_written)
         spec = TensorSpec(*adapter.describe(tensor.dtype), tuple(tensor.shape))
-        work = (Work if is_written else _SendWork)([tensor], None)
+        work = (Work if is_written else _SendWork)([tensor], self._relief, None)
 
         def finish(delivery: Any) -> None:
             courier.wait(delivery)

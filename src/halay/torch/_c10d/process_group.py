@@ -13,7 +13,6 @@ from torch import Tensor
 
 from halay._runtime.group import Group, Invitation
 from halay._torch_backend import NAME
-from halay._transport.interface import Cause
 from halay.torch._c10d import requests, sparse
 from halay.torch._c10d.arguments import Tensors, only, only_list, read_options
 from halay.torch._c10d.caller import Caller
@@ -149,11 +148,11 @@ class ProcessGroup(dist.ProcessGroup):
                 self._caller.drain()
         finally:
             self._store = None
-            self._group.close(Cause.SHUT_DOWN)
+            self._caller.close()
 
     def abort(self) -> None:
         self._store = None
-        self._group.close(Cause.SHUT_DOWN)
+        self._caller.close()
 
     def get_group_store(self) -> Any:
         return self._store

@@ -1,5 +1,6 @@
 """The handles of torch.distributed's calls."""
 
+import functools
 import threading
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from halay._errors import HorovodInternalError
 from halay._transport.devices.streams import interface_of, record
+from halay.torch._c10d.relief import Relief
 
 
 class _Callbacks(threading.local):
@@ -25,18 +27,20 @@ callbacks = _Callbacks()
 class Work(dist.Work):
     """Its maker calls `begin` once the call has started, and `end`, from any thread, once it has ended."""
 
-    def __init__(self, results: Sequence[Tensor], device: torch.device | None, limit: timedelta | None = None) -> None:
+    def __init__(
+        self, results: Sequence[Tensor], relief: Relief, device: torch.device | None, limit: timedelta | None = None
+    ) -> None:
         """`limit` is for a wait that is given no time-out."""
         super().__init__()
         self.source = -1
         self._results = list(results)
+        self._relief = relief
         self._device = device
         self._limit = limit
         self._lock = threading.Lock()
         self._has_ended = threading.Event()
         self._error: Exception | None = None
         self._name: object = None
-        self._drive: Callable[[], object] | None = None
         self._outcome: torch.futures.Future[Any] | None = None
         self._future: torch.futures.Future[Any] | None = None
         # On a device: where in its work the results are ready, and the memory that it uses until then.
@@ -46,7 +50,7 @@ class Work(dist.Work):
         """`drive` blocks until the call has ended, and calls `end`."""
         with self._lock:
             if not self._has_ended.is_set():  # Afterwards these would only keep the tensors alive.
-                self._name, self._drive = name, drive
+                self._name, self._relief.drives[self] = name, drive
 
     def end(self, finish: Callable[[], object]) -> None:
         """`finish` raises the call's error, or puts its results in place. Only the first call does anything."""
@@ -59,15 +63,16 @@ class Work(dist.Work):
                     self._ready = record(self._device, interface_of(self._device).current_stream(self._device)), finish
             except Exception as error:
                 self._error = error
-            outcome, self._outcome, self._name, self._drive = self._outcome, None, None, None
+            outcome, self._outcome, self._name = self._outcome, None, None
             self._has_ended.set()
+            self._relief.drives.pop(self, None)
         if outcome is not None:
-            self._resolve(outcome)
+            self._relief.watch(functools.partial(self._resolve, outcome))
 
     def wait(self, timeout: timedelta | float | None = None) -> bool:
         if isinstance(timeout, float | int):
             timeout = timedelta(seconds=timeout)
-        name, drive, limit = self._name, self._drive, timeout or self._limit
+        name, drive, limit = self._name, self._relief.drives.get(self), timeout or self._limit
         if limit and limit > timedelta(0):
             if not self._has_ended.wait(min(limit.total_seconds(), threading.TIMEOUT_MAX)):
                 raise HorovodInternalError(
@@ -148,7 +153,7 @@ class Several(dist.Work):
 
 
 def finished(results: Sequence[Tensor]) -> Work:
-    work = Work(results, None)
+    work = Work(results, Relief(), None)
     work.end(bool)
     return work
 
