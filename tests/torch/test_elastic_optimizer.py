@@ -10,7 +10,7 @@ from torch import nn
 
 import halay.torch as hvd
 from halay._runtime import current
-from halay.torch import _optimizer
+from halay.torch import _pairing
 from halay.torch.elastic import TorchState
 from horovod.common.exceptions import HostsUpdatedInterrupt
 from tests.torch.overlap import forced_overlap
@@ -197,5 +197,5 @@ def test_optimizers_that_survivors_have_made_and_dropped_do_not_part_them_from_a
 
     replace_and_fail(state)
     assert state.optimizer is first
-    assert len(set(hvd.allgather_object(_optimizer._created[()]))) == 2
+    assert len(set(hvd.allgather_object(_pairing._created[()]))) == 2
     step(state)

@@ -15,7 +15,7 @@ from halay._api.objects import broadcast_object
 from halay._api.signatures import describe_tensors
 from halay._request import Kind, Request, Signature
 from halay._runtime.process_sets import engine_of, global_process_set
-from halay.torch._optimizer import parameter_names, unshard
+from halay.torch._distribution import parameter_names, unshard
 from halay.torch._placeholders import add_placeholder, drop_before_step
 from halay.torch._tensors import adapter
 

@@ -13,8 +13,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.parameter import is_lazy
-from torch.utils.hooks import RemovableHandle
 
 from halay._api import basics
 from halay._api.gradient_options import Reduction
@@ -24,14 +22,11 @@ from halay._runtime import current
 from halay._runtime.session import Session
 from halay.torch._backward import listen
 from halay.torch._carry import Carry
-from halay.torch._compat import current_backward, hookable, keep_alive, runs_eagerly
+from halay.torch._compat import current_backward, runs_eagerly
 from halay.torch._gradients import reduce_gradients
 from halay.torch._overlap import Overlap, overlap_for
+from halay.torch._ownership import Owned, all_owners, owner_of
 from halay.torch._placeholders import drop_placeholders
-
-# Each parameter is reduced once, by the newest reducer that was given it. It keeps that reducer alive,
-# so what happens in backward() never depends on when a rank collects an old optimizer.
-_owners: "weakref.WeakValueDictionary[int, Reducer]" = weakref.WeakValueDictionary()
 
 _FIRST = "the first gradients of a step"
 _FURTHER = (
@@ -40,15 +35,11 @@ _FURTHER = (
 )
 
 
-def owner_of(parameter: Tensor) -> "Reducer | None":
-    return _owners.get(id(parameter))
-
-
 @functools.wraps(basics.join)
 def join(device: int = -1) -> int:
     last = basics.join(device)
     # The ranks stopped at different points of their loops, and go on from the same one.
-    for reducer in set(_owners.values()):
+    for reducer in all_owners():
         reducer.realign()
     return last
 
@@ -67,12 +58,7 @@ class Reducer:
         self.passes_per_step = passes_per_step
         self.number = number
         self.has_lost_parameters = False
-        self._adopted: dict[str, Tensor] = {}
-        self._name_by_id: dict[int, str] = {}
-        # Those that have a shape, which a lazy module's parameters lack until its first call.
-        self._parameters: list[Tensor] = []
-        self._names: tuple[str, ...] = ()
-        self._hooks: dict[int, RemovableHandle] = {}
+        self._owned = Owned()
         self._last_backward = -1
         self._passes = 0
         # The gradients as the last reduction left them, until something makes it out of date.
@@ -100,15 +86,12 @@ class Reducer:
     def adopt(self, parameters: Mapping[str, Tensor]) -> None:
         """Take over these parameters, and let go of all others."""
         wanted = {id(parameter) for parameter in parameters.values()}
-        self._release(set(self._hooks) - wanted)
+        self._release(self._owned.name_by_id.keys() - wanted)
         for previous in {owner_of(parameter) for parameter in parameters.values()}:
             if previous is not None and previous is not self:
                 previous._release(wanted)
                 previous.has_lost_parameters = True
-        for parameter in parameters.values():
-            if id(parameter) not in self._hooks:
-                self._hook(parameter)
-        self._list(parameters)
+        self._owned.take(parameters, self, functools.partial(Reducer._on_gradient, weakref.ref(self)))
 
     def backward_ended(self) -> None:
         is_due = self._is_this_pass_due()
@@ -166,14 +149,14 @@ class Reducer:
     def unfinished(self) -> Unfinished | None:
         if not self._is_in_step:
             return None
-        gradients = {name: parameter.grad for name, parameter in self._adopted.items() if parameter.grad is not None}
+        gradients = {name: each.grad for name, each in self._owned.by_name.items() if each.grad is not None}
         return Unfinished(gradients, self._passes, self._size if self._reduced is None else 1)
 
     def restart(self, step: Unfinished | None) -> None:
         """Drop the present step and its gradients. Go on with `step` instead, in a job that may have another size."""
         self._follow_session()
         self._forget_step()
-        for name, parameter in self._adopted.items():
+        for name, parameter in self._owned.by_name.items():
             parameter.grad = None
             if step is not None and (gradient := step.gradients.get(name)) is not None:
                 if not gradient.is_sparse:  # A fused step wants it laid out as the parameter is.
@@ -209,32 +192,12 @@ class Reducer:
     def _reduce_after_backward(self) -> None:
         self._reduce(yields=True)
 
-    def _hook(self, parameter: Tensor) -> None:
-        hook = functools.partial(Reducer._on_gradient, weakref.ref(self))
-        with hookable(parameter):
-            self._hooks[id(parameter)] = parameter.register_post_accumulate_grad_hook(hook)
-            keep_alive(parameter, self)
-        _owners[id(parameter)] = self
-
     def _release(self, ids: set[int]) -> None:
         if self._reduced is not None:
             self._carry.apply()  # They will be reduced again before the step.
         self._reduced = None
         self._carry.release(ids)
-        for parameter in self._adopted.values():
-            if id(parameter) in ids:
-                self._hooks.pop(id(parameter)).remove()
-                del _owners[id(parameter)]
-                with hookable(parameter):
-                    keep_alive(parameter, None)
-        self._list({name: parameter for name, parameter in self._adopted.items() if id(parameter) not in ids})
-
-    def _list(self, parameters: Mapping[str, Tensor]) -> None:
-        self._adopted = dict(parameters)
-        self._name_by_id = {id(parameter): name for name, parameter in parameters.items()}
-        # By name, as ranks may list them in different orders.
-        self._names = tuple(sorted(name for name, parameter in parameters.items() if not is_lazy(parameter)))
-        self._parameters = [parameters[name] for name in self._names]
+        self._owned.drop(ids)
 
     @staticmethod
     @runs_eagerly
@@ -250,10 +213,11 @@ class Reducer:
             overlap = self._find_overlap() if self._is_this_pass_due() else None
             self._overlap = overlap if overlap is not None and overlap.is_active else None
         if self._overlap is not None:
-            self._overlap.note_gradient(self._name_by_id[id(parameter)], self._adopted, self.reduction)
+            owned = self._owned
+            self._overlap.note_gradient(owned.name_by_id[id(parameter)], owned.by_name, self.reduction)
 
     def _were_gradients_replaced(self, reduced: list[Tensor | None]) -> bool:
-        grads = [parameter.grad for parameter in self._parameters]
+        grads = [parameter.grad for parameter in self._owned.parameters]
         if all(map(operator.is_, grads, reduced)):
             return False
         is_plain_average = self.reduction.op == ReduceOp.Average and self._carry.factor == 1
@@ -268,18 +232,17 @@ class Reducer:
         return False
 
     def _reduce(self, yields: bool) -> None:
-        if len(self._parameters) < len(self._adopted):
-            self._list(self._adopted)
-        drop_placeholders(self._parameters)
+        parameters = self._owned.notice_shapes()
+        drop_placeholders(parameters)
         process_set = self.reduction.process_set
-        if not self._parameters or not self.reduction.is_needed():
+        if not parameters or not self.reduction.is_needed():
             self._passes = 0
             return
         overlap = self._find_overlap()
         note = _FURTHER if self._has_reduced_this_step else _FIRST
         try:
             contributors = reduce_gradients(
-                self._parameters, self._names, self.reduction, self.label, note, yields, overlap
+                parameters, self._owned.names, self.reduction, self.label, note, yields, overlap
             )
         except Exception:
             self.realign()  # It failed on every rank.
@@ -292,9 +255,9 @@ class Reducer:
             )
             return
         self._passes = 0
-        self._reduced = [parameter.grad for parameter in self._parameters]
+        self._reduced = [parameter.grad for parameter in parameters]
         self._stepped_by = None
         self._has_reduced_this_step = True
         if self._is_linear():
             divisor = len(process_set.ranks) if self.reduction.op == ReduceOp.Average else 1
-            self._carry.expect(divisor / contributors, self._parameters)
+            self._carry.expect(divisor / contributors, parameters)

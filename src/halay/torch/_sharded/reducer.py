@@ -141,7 +141,7 @@ class LazyReducer(Reducer):
         super()._forget_step()
 
     def _release(self, ids: set[int]) -> None:
-        if ids and self.is_veiled and any(id(parameter) in ids for parameter in self._parameters):
+        if ids and self.is_veiled and any(id(parameter) in ids for parameter in self._owned.parameters):
             self.unveil()  # Their next owner reduces them at its step.
         super()._release(ids)
 
@@ -153,9 +153,7 @@ class LazyReducer(Reducer):
         if not self.is_among_peers():
             super()._reduce_after_backward()
             return
-        if len(self._parameters) < len(self._adopted):
-            self._list(self._adopted)
-        self._veiled = [grad for parameter in self._parameters if type(grad := parameter.grad) is Tensor]
+        self._veiled = [grad for parameter in self._owned.notice_shapes() if type(grad := parameter.grad) is Tensor]
         self.is_veiled, veil = True, self._veil
         self._veilings += 1
         for grad in self._veiled:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from halay._elastic import loop
 from halay._elastic.object_state import ObjectState
 from halay._elastic.state import State
-from halay.torch._optimizer import agree_on_numbers
+from halay.torch._pairing import agree_on_numbers
 from halay.torch.elastic.sampler import ElasticSampler
 from halay.torch.elastic.state import TorchState
 

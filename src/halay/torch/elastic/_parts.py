@@ -13,7 +13,7 @@ from torch.nn.parameter import is_lazy
 from halay._elastic.parts import Part, key_misfit, shape_misfit
 from halay.torch._broadcast_state import lay_out_like
 from halay.torch._compat import forget_unscaling, layer_versions
-from halay.torch._optimizer import holds_share, parameter_names, reducer_of, restart
+from halay.torch._distribution import distribution_of, parameter_names
 from halay.torch._reducer import Unfinished
 from halay.torch.elastic._snapshots import freeze, shape_of, thaw
 
@@ -99,11 +99,13 @@ class OptimizerPart(TorchPart):
         self.adapt(snapshot)
 
     def adapt(self, snapshot: Any) -> None:
-        if holds_share(self.live):  # On rank 0. The others have loaded the whole state, which all cut anew.
+        if (distribution := distribution_of(self.live)) is None:
+            return
+        if distribution.holds_share(self.live):  # On rank 0. The others have the whole state, which all cut anew.
             self.apply(snapshot)
             return
         step = snapshot["unfinished"]
-        restart(self.live, snapshot["number"], step and Unfinished(**thaw(step)))
+        distribution.restart(self.live, snapshot["number"], step and Unfinished(**thaw(step)))
 
     def shared(self) -> Mapping[Hashable, object]:
         names = self._names()
@@ -113,7 +115,8 @@ class OptimizerPart(TorchPart):
         return [parameter for group in self.live.param_groups for parameter in group["params"]]
 
     def _capture(self) -> dict[str, Any]:
-        reducer = reducer_of(self.live)
+        distribution = distribution_of(self.live)
+        reducer = distribution.reducer if distribution else None
         step = reducer.unfinished() if reducer else None
         return {
             "class": type(self.live).__name__,

@@ -8,7 +8,7 @@ import torch
 from halay._elastic.object_state import ObjectState
 from halay._errors import HostsUpdatedInterrupt
 from halay._runtime import current
-from halay.torch._optimizer import is_sharded, reducer_of, retire, unshard
+from halay.torch._distribution import distribution_of, retire, unshard
 from halay.torch._reducer import Reducer
 from halay.torch.elastic._handlers import (
     ModelStateHandler,
@@ -123,13 +123,13 @@ class TorchState(ObjectState):
 
     def _gather_shares(self) -> None:
         """Before a worker leaves with its share of a sharded optimizer's state."""
-        if sharded := list(filter(is_sharded, self._objects())):
+        if sharded := [each for each in self._objects() if (found := distribution_of(each)) and found.sharding]:
             for optimizer in sharded:
                 unshard(optimizer)
             current.require_member().agree("state.commit()", "gathered the optimizers' shares")
 
     def _reducers(self) -> list[Reducer]:
-        return list(dict.fromkeys(filter(None, map(reducer_of, self._objects()))))
+        return list(dict.fromkeys(each.reducer for each in map(distribution_of, self._objects()) if each))
 
     def _objects(self) -> list[Any]:
         """Those that may be optimizers, in the same order on every rank."""

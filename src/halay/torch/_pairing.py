@@ -1,10 +1,34 @@
-"""Checks DistributedOptimizer's arguments, and gives every parameter a name."""
+"""How the ranks know which of their optimizers and parameters belong together: by a number, and by names."""
 
 import collections
 from collections.abc import Iterable
 
 from torch import Tensor
 from torch.optim import Optimizer
+
+from halay._api.objects import allgather_object
+from halay._runtime.process_sets import ProcessSet, global_process_set
+
+# Optimizers are numbered in the order of creation, among those that span the same ranks. No ranks stand for all.
+_created: collections.Counter[tuple[int, ...]] = collections.Counter()
+
+
+def next_number(process_set: ProcessSet) -> int:
+    ranks = () if process_set is global_process_set else tuple(process_set.ranks)
+    _created[ranks] += process_set.included()
+    return _created[ranks]
+
+
+def reserve_number(number: int, ranks: tuple[int, ...] = ()) -> None:
+    """New optimizers get higher ones."""
+    _created[ranks] = max(_created[ranks], number)
+
+
+def agree_on_numbers() -> None:
+    """An elastic function may make optimizers in each call, and a newcomer has missed the earlier calls."""
+    for theirs in allgather_object(dict(_created), "elastic.run"):
+        for ranks, number in theirs.items():
+            reserve_number(number, ranks)
 
 
 def name_all(optimizer: Optimizer, known: dict[Tensor, str]) -> dict[Tensor, str]:
