@@ -183,7 +183,8 @@ class Overlap:
         # Where the ranks' limits differ, the lowest holds.
         survey = torch.tensor([-own_limit, *rows[0], *rows[1]], dtype=torch.int32, device="cpu")
         calls.allreduce(adapter, [survey], True, label, ReduceOp.Max, 1.0, 1.0, reduction.process_set).run()
-        limit, (places, devices) = -int(survey[0]), survey[1:].view(2, len(names)).tolist()
+        agreed = survey.tolist()
+        limit, places, devices = -agreed[0], agreed[1 : 1 + len(names)], agreed[1 + len(names) :]
 
         regular = sorted((i for i, place in enumerate(places) if _UNSEEN < place < _IRREGULAR), key=places.__getitem__)
         dtypes = [cast(torch.dtype, dtype) for dtype, _ in forms]
