@@ -201,3 +201,25 @@ def test_a_scaler_leaves_unscaling_and_overflows_to_an_optimizer_that_takes_them
         scaler.step(optimizer)
         scaler.update()
     assert seen == [(4, 1)]
+
+
+def test_step_hooks_can_be_moved_outwards():
+    optimizer, seen = optim.SGD([leaf(0)], lr=1), []
+    optimizer.register_step_pre_hook(lambda *_: seen.append("hook"))
+    _compat.without_step_hooks(optim.SGD.step)(optimizer)
+    _compat.with_step_hooks(lambda _: seen.append("step"))(optimizer)
+    assert seen == ["hook", "step"]
+
+
+def test_a_tcp_store_is_found_beneath_its_prefixes():
+    stores = torch.distributed.TCPStore("127.0.0.1", 0, 1, True), torch.distributed.HashStore()
+    assert [_compat.is_served_over_tcp(torch.distributed.PrefixStore("a", store)) for store in stores] == [True, False]
+
+
+@pytest.mark.parametrize("mark", [_compat.mark_changed, _compat._mark_each_changed], ids=["chosen", "older"])
+def test_a_change_is_marked_except_on_an_inference_tensor(mark):
+    with torch.inference_mode():
+        without_version = torch.ones(1)
+    tensor = torch.ones(1)
+    mark((without_version, tensor))
+    assert _compat.version_of(tensor) == 1

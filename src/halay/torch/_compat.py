@@ -1,7 +1,7 @@
 """Every use of PyTorch's private API. tests/torch/test_compat.py pins each."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -143,3 +143,33 @@ def runs_eagerly(function: _Function) -> _Function:
         skip = frames._FrameAction.SKIP
         frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
+
+
+def without_step_hooks(step: Any) -> Any:
+    """A class's step(), as it was before torch wrapped it."""
+    while getattr(step, "hooked", False) and hasattr(step, "__wrapped__"):
+        step = step.__wrapped__
+    return step
+
+
+def with_step_hooks(step: Callable[..., Any]) -> Callable[..., Any]:
+    """`step` takes an optimizer first, whose step hooks then run around it."""
+    return torch.optim.Optimizer.profile_hook_step(step)
+
+
+def is_served_over_tcp(store: object) -> bool:
+    """Whether a TCPStore lies beneath the prefixes of a group's store."""
+    inner = getattr(store, "_underlying_non_prefix_store", None)
+    return isinstance(inner, torch.distributed.TCPStore)  # type: ignore[attr-defined]
+
+
+def _mark_each_changed(tensors: Sequence[torch.Tensor]) -> None:
+    for tensor in tensors:
+        if not tensor.is_inference():
+            torch.autograd.graph.increment_version(tensor)
+
+
+# As torch.autograd.graph.increment_version, without its Python wrapper. An older torch's takes one tensor.
+mark_changed: Callable[[Sequence[torch.Tensor]], None] = (
+    torch._C._increment_version if torch.__version__ >= "2.6" else _mark_each_changed
+)
