@@ -1,7 +1,6 @@
 """Takes all hosts through the checks together. A host that fails one drops out of those that depend on it."""
 
 import os
-import resource
 import sys
 import threading
 from collections.abc import Callable, Iterable
@@ -15,6 +14,7 @@ from halay._doctor.visit import CheckError, LostError, Visit, end_visits
 from halay._launch.environment import belongs_to_host
 from halay._launch.job import Route
 from halay._launch.login import agent_script, judge_greeting
+from halay._launch.processes import raise_file_limit
 
 _ALL_PAIRS_UP_TO = 64
 _LOGINS_AT_ONCE = 128
@@ -23,8 +23,7 @@ _VARIABLES = ("PATH", "CUDA_VISIBLE_DEVICES")
 
 
 def examine(route: Route, expected: Expectations) -> list[Chart]:
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # Each host takes three.
+    raise_file_limit()  # Each host takes three.
     charts = [Chart(host) for host in route.destinations]
     checkup = _Checkup(route, expected)
     try:

@@ -7,23 +7,24 @@ it or the ranks. However the launcher dies, the agent outlives it, sees the link
 import contextlib
 import os
 import signal
-import subprocess
 import time
 from typing import TYPE_CHECKING
 
-from halay._config import COLLECTED_VARIABLE, COLLECTOR_VARIABLE, RENDEZVOUS_VARIABLE, Placement, usable_cores
+from halay._config import RENDEZVOUS_VARIABLE, Placement, usable_cores
 from halay._control.messages import Message
 from halay._control.server import Rendezvous
 from halay._launch.blame import Exit, Failure, chain_of_losses, signal_name
 from halay._launch.channel import Channel
+from halay._launch.children import Children
 from halay._launch.ending import Ending, Step
-from halay._launch.environment import CALL_VARIABLE, thread_limits, transplant, user_name
+from halay._launch.environment import thread_limits, transplant, user_name
 from halay._launch.job import LaunchError
 from halay._launch.link import Frame, Kind, pack, pack_fields
 from halay._launch.order import Order, read_order
-from halay._launch.processes import STOP_SIGNALS, Spawner, job_processes, send_signal, survivable_signals
+from halay._launch.processes import STOP_SIGNALS, job_processes, send_signal, survivable_signals
 from halay._launch.readiness import cannot_run, check_command, enter_folder
 from halay._launch.relay import Relay
+from halay._launch.starter import Starter
 from halay._launch.torchrun import Master, Site, host_variables, master_for, rank_variables, reserved_port
 from halay._launch.visible_devices import HostDevices
 from halay._launch.warden import Warden
@@ -56,19 +57,17 @@ class Agent:
     def __init__(self, relay: Relay, is_one_of_many: bool) -> None:
         self._relay = relay
         self._is_one_of_many = is_one_of_many
+        self._starter = Starter(relay)
+        self._children = Children()
         self._ending = Ending()
         self._held = contextlib.ExitStack()  # For as long as this process lives.
         self._scout: Scout | None = None
         self._devices: HostDevices | None = None
-        self._call: int | None = None
         self._grace_seconds = 0.0
         self._started = False
         self._stopping = False
         self._has_failed = False
         self._ranks: set[int] = set()
-        self._running: dict[int, tuple[int, subprocess.Popen[bytes]]] = {}  # By process id.
-        self._signalled: set[int] = set()
-        self._frozen: set[int] = set()
         # The first rank to fail here, the peer that it lost, and so on. Other agents may add to them.
         self._suspects: set[int] = set()
 
@@ -98,7 +97,7 @@ class Agent:
         return not (self._started or self._stopping)
 
     def _is_on_watch(self) -> bool:
-        return bool(self._running) and not (self._stopping or self._has_failed)
+        return bool(self._children.running) and not (self._stopping or self._has_failed)
 
     def _seconds_to_next_duty(self) -> float | None:
         seconds = self._ending.seconds_to_next_step(time.monotonic())
@@ -110,10 +109,8 @@ class Agent:
             if self._order.elastic_host:
                 send_signal(signal.SIGKILL, victims)
             else:  # It is killed with the rest of the job, so that its peers learn the reason first.
-                self._warden.announce_freeze(self._running[pid][0])
-            self._frozen.add(pid)
-            self._note_exit(pid, -signal.SIGKILL)
-            self._frozen.remove(pid)
+                self._warden.announce_freeze(self._children.running[pid])
+            self._note_exit(pid, -signal.SIGKILL, self._warden.limit)
 
     def _on_stop_signal(self, number: int) -> None:
         where = f" on {os.uname().nodename}" if self._is_one_of_many else ""
@@ -122,10 +119,7 @@ class Agent:
 
     def _obey(self, frame: Frame) -> None:
         if frame.kind is Kind.CALL:
-            if self._call is None:
-                self._call = os.memfd_create("halay-call")
-            with open(self._call, "ab", closefd=False) as file:
-                file.write(frame.body)
+            self._starter.add_to_call(frame.body)
         elif frame.kind is Kind.ORDER:
             self._prepare(read_order(frame.fields()))
         elif frame.kind is Kind.START:
@@ -143,11 +137,15 @@ class Agent:
             self._warden.obey(frame)
         elif frame.kind is Kind.STOP:
             self._stop(**frame.fields())
-        elif (number := frame.fields()["number"]) in (signal.SIGSTOP, signal.SIGCONT):
+        elif frame.kind is Kind.SIGNAL:
+            self._pass_on(**frame.fields())
+
+    def _pass_on(self, number: int) -> None:
+        if number in (signal.SIGSTOP, signal.SIGCONT):
             self._warden.is_suspended = number == signal.SIGSTOP
-            send_signal(number, [-pid for pid in self._running])
+            self._children.signal_groups(number)
         else:  # It would kill a rank's data loaders, which have no handler for it.
-            send_signal(number, self._running)
+            send_signal(number, self._children.running)
 
     def _prepare(self, order: Order) -> None:
         self._order = order
@@ -218,13 +216,12 @@ class Agent:
             environment |= host_variables(Master(**frame.fields()), environment)
         elif not order.is_mpirun:
             environment |= host_variables(master_for(0, [Site(self._held.enter_context(reserved_port()))]), environment)
-        spawner = Spawner()
         try:
             for placement in order.placements:
                 own = {} if order.is_mpirun else self._variables_for(placement) | rank_variables(placement)
                 if self._devices:
                     own |= self._devices.variables(placement.local_size)[placement.local_rank]
-                self._spawn(spawner, environment | own, placement.rank)
+                self._spawn(environment | own, placement.rank)
         except OSError as error:
             host = order.placements[0].hostname if self._is_one_of_many else None
             self._abort(cannot_run(error, order.command[0], host))
@@ -238,48 +235,20 @@ class Agent:
             variables |= {f"SLURM_{name}": str(number) for name, number in place.items()}
         return variables
 
-    def _spawn(self, spawner: Spawner, environment: dict[str, str], rank: int) -> None:
-        pipes = [self._relay.open_pipe(kind, rank) for kind in (Kind.STDOUT, Kind.STDERR)]
-        keep = []
-        stdin = self._order.input if rank == 0 else subprocess.DEVNULL
-        if self._call is not None:
-            pipes.append(self._relay.open_pipe(Kind.RESULT, rank))
-            keep = [self._call, pipes[-1]]
-            environment[CALL_VARIABLE] = ",".join(map(str, keep))
-        if COLLECTED_VARIABLE in environment and not self._order.is_mpirun:
-            pipes.append(self._relay.open_pipe(Kind.TIMING, rank))
-            keep.append(pipes[-1])
-            environment[COLLECTOR_VARIABLE] = f"{pipes[-1]},{os.fstat(pipes[-1]).st_ino}"
-        if stdin is None:
-            pipes.append(stdin := self._relay.open_input())
-        try:
-            process = spawner.spawn(self._order.command, environment, stdin, pipes, keep)
-        finally:
-            for pipe in pipes:
-                os.close(pipe)
-        self._running[process.pid] = (rank, process)
+    def _spawn(self, environment: dict[str, str], rank: int) -> None:
+        process = self._starter.start(self._order, environment, rank)
+        self._children.add(rank, process)
         self._warden.admit(rank, process.pid)
         threads = environment["OMP_NUM_THREADS"]
         host = environment.get("HOROVOD_HOSTNAME")
         self._relay.send(pack_fields(Kind.STARTED, rank, pid=process.pid, threads=threads, host=host))
 
     def _reap(self) -> bool:
-        """Collect the children that have ended, adopted ones too. Return whether any child is left."""
-        while True:
-            try:
-                pid, status = os.waitpid(-1, os.WNOHANG)
-            except ChildProcessError:
-                return False
-            if pid == 0:
-                return True
-            if pid in self._running:
-                self._note_exit(pid, os.waitstatus_to_exitcode(status))
+        return self._children.reap(self._note_exit)
 
-    def _note_exit(self, pid: int, status: int) -> None:
-        rank, process = self._running.pop(pid)
-        process.returncode = status
-        frozen_for = self._warden.limit if pid in self._frozen else 0.0
-        end = Exit(rank, status, self._rendezvous.rank_lost_by(rank), pid in self._signalled, frozen_for)
+    def _note_exit(self, pid: int, status: int, frozen_for: float = 0.0) -> None:
+        rank = self._children.remove(pid, status)
+        end = Exit(rank, status, self._rendezvous.rank_lost_by(rank), self._children.was_told_to_end(pid), frozen_for)
         self._rendezvous.rank_exited(rank, end.how)
         self._warden.release(rank, end.how)
         self._relay.send(pack_fields(Kind.EXITED, rank, **end._asdict()))
@@ -289,7 +258,7 @@ class Agent:
         if has_failed and not self._has_failed:
             self._suspects.add(rank)
             self._note_failure()
-        if not self._running:
+        if not self._children.running:
             self._ending.after_last_rank(time.monotonic())
 
     def _note_failure(self) -> None:
@@ -309,31 +278,24 @@ class Agent:
         self._relay.send(pack_fields(Kind.ABORTED, **failure._asdict()))
 
     def _stop(self, number: int, seconds: float) -> None:
-        """Signal each rank's process group, as a terminal would. A further call can only shorten the time."""
+        """A further call can only shorten the time."""
         if not self._stopping:
             self._stopping = True
-            self._signalled.update(self._running)
-            for each in (number, signal.SIGCONT):
-                send_signal(each, [-pid for pid in self._running])
+            self._children.ask_to_end(number)
         self._ending.kill_at(time.monotonic() + seconds)
 
     def _take(self, step: Step) -> None:
         spared = self._leaving_ranks()
         if step is Step.TERMINATE:
-            spared = set(self._running) if self._stopping else spared
-            self._signal(signal.SIGTERM, job_processes(os.getpid(), except_under=spared) - self._signalled)
+            self._children.terminate_all(self._children.running if self._stopping else spared)
         elif step is Step.KILL_RANKS:
-            self._signal(signal.SIGKILL, set(self._running) - spared)
+            self._children.kill_ranks(spared)
         elif step is Step.KILL_ALL:
-            self._signal(signal.SIGKILL, job_processes(os.getpid(), except_under=spared))
+            self._children.kill_all(spared)
 
     def _leaving_ranks(self) -> set[int]:
         """A rank that the others lost is on its way out, and its own exit code is the one to report."""
         if self._stopping or not self._ending.spares_the_cause(time.monotonic()):
             return set()
         self._follow_losses()
-        return {pid for pid, (rank, _) in self._running.items() if rank in self._suspects}
-
-    def _signal(self, number: int, pids: set[int]) -> None:
-        self._signalled |= pids
-        send_signal(number, pids)
+        return self._children.of_ranks(self._suspects)

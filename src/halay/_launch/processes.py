@@ -50,6 +50,14 @@ def end_with_parent(parent: int) -> None:
         signal.raise_signal(signal.SIGTERM)
 
 
+def raise_file_limit() -> tuple[int, int]:
+    """As far as is allowed. Returns the limits that there were."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    return soft, hard
+
+
 class Spawner:
     """Starts ranks. This process adopts their orphans, so even a daemon stays its descendant."""
 
@@ -58,12 +66,10 @@ class Spawner:
         self._prctl = _load_prctl()
         adopt_orphans()
         # Each rank costs this process a few descriptors. The ranks themselves keep the user's limit.
-        self._file_limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-        with contextlib.suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (self._file_limits[1], self._file_limits[1]))
+        self._file_limits = raise_file_limit()
 
     def spawn(
-        self, command: list[str], environment: Mapping[str, str], stdin: int, outputs: list[int], keep: list[int]
+        self, command: list[str], environment: Mapping[str, str], streams: tuple[int, int, int], keep: list[int]
     ) -> "subprocess.Popen[bytes]":
         """Start a process in a group of its own. Call it from the main thread, whose end would kill the child.
 
@@ -72,9 +78,9 @@ class Spawner:
         return subprocess.Popen(
             command,
             env=environment,
-            stdin=stdin,
-            stdout=outputs[0],
-            stderr=outputs[1],
+            stdin=streams[0],
+            stdout=streams[1],
+            stderr=streams[2],
             pass_fds=keep,
             process_group=0,
             preexec_fn=self._prepare_child,

@@ -10,7 +10,7 @@ from halay._launch.environment import thread_limits
 from halay._launch.guardian import guard
 from halay._launch.job import LaunchError
 from halay._launch.link import Frame, Kind, pack, pack_fields
-from halay._launch.processes import Spawner, send_signal
+from halay._launch.processes import send_signal
 from halay._launch.readiness import cannot_run
 from halay._launch.relay import Relay
 
@@ -40,7 +40,7 @@ class ElasticAgent(Agent):
             fields = frame.fields()
             self._start_worker(frame.rank, fields.pop("crowd"), Placement(**fields))
         elif frame.kind is Kind.DROP:
-            send_signal(signal.SIGKILL, [pid for pid, (worker, _) in self._running.items() if worker == frame.rank])
+            send_signal(signal.SIGKILL, self._children.of_ranks([frame.rank]))
         elif frame.kind is not Kind.SPAWN:
             super()._obey(frame)
 
@@ -50,7 +50,6 @@ class ElasticAgent(Agent):
 
     def _start(self, frame: Frame) -> None:
         self._relay.silence_limit = self._order.silence_seconds
-        self._spawner = Spawner()
         self._rendezvous.start()
 
     def _start_worker(self, worker: int, crowd: int, placement: Placement) -> None:
@@ -62,7 +61,7 @@ class ElasticAgent(Agent):
             if self._devices:
                 device = self._devices.for_worker(placement.local_rank, self._device_of.values())
                 environment[self._devices.variable] = self._device_of[worker] = device
-            self._spawn(self._spawner, environment, worker)
+            self._spawn(environment, worker)
         except LaunchError as error:
             self._report_false_start(worker, Failure(2, str(error)))
         except OSError as error:
@@ -76,16 +75,15 @@ class ElasticAgent(Agent):
     def _on_stop_signal(self, number: int) -> None:
         """A machine that is being shut down signals every process. That is only its workers' notice."""
         if number == signal.SIGTERM:
-            send_signal(number, self._running)
+            self._pass_on(number)
         else:
             super()._on_stop_signal(number)
 
-    def _note_exit(self, pid: int, status: int) -> None:
-        worker = self._running[pid][0]
+    def _note_exit(self, pid: int, status: int, frozen_for: float = 0.0) -> None:
+        worker = self._children.running[pid]
         self._rendezvous.hear_out(worker)
-        super()._note_exit(pid, status)
+        super()._note_exit(pid, status, frozen_for)
         self._rendezvous.forget(worker)
-        self._signalled.discard(pid)
         self._device_of.pop(worker, None)
         if not self._stopping:
             send_signal(signal.SIGTERM, [-pid])
