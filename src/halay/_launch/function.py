@@ -8,9 +8,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from halay._errors import list_ranks, notice
+from halay._launch.attempt import Outcome
 from halay._launch.environment import inherited_environment
 from halay._launch.flags import FLAGS, SWITCH, choose
-from halay._launch.launcher import Outcome, launch
+from halay._launch.launcher import launch
 from halay._launch.options import make_job
 from halay._launch.output import Output
 from halay._launch.pickled_call import pack_call

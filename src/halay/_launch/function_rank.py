@@ -47,4 +47,7 @@ def main_under_mpirun() -> None:
 
 
 if __name__ == "__main__":
-    main() if CALL_VARIABLE in os.environ else main_under_mpirun()
+    if CALL_VARIABLE in os.environ:
+        main()
+    else:
+        main_under_mpirun()
