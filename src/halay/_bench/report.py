@@ -20,9 +20,11 @@ from halay._bench.tables import Cell, number, table, with_range, with_spread
 from halay._bench.training import STYLES, TrainingResult
 from halay._launch.job import list_hosts
 
+_JSON_FORMAT = 1
+
 
 def as_json(results: Results) -> str:
-    return json.dumps(dataclasses.asdict(results), indent=2) + "\n"
+    return json.dumps({"format": _JSON_FORMAT, **dataclasses.asdict(results)}, indent=2) + "\n"
 
 
 def as_text(results: Results) -> str:
