@@ -6,16 +6,14 @@ import os
 import select
 import signal
 import subprocess
-import sys
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from halay._doctor.examiner import ANSWER_MARK
-from halay._launch.job import Destination, Way
-from halay._launch.login import LOGIN_COMMAND, SHELL, quote_errors, split_greeting
-from halay._launch.srun import explain_srun_failure, srun_command, srun_environment
-from halay._launch.ssh import CLIENT_VARIABLES, explain_ssh_failure, spell_login, ssh_command
+from halay._launch.job import Destination
+from halay._launch.login import quote_errors, split_greeting
+from halay._launch.ways import advise_a_trial, client_command, client_environment, explain_client_failure
 
 _T = TypeVar("_T")
 _ANSWER_SECONDS = 90  # More than any limit of the examiner's own.
@@ -39,7 +37,7 @@ class Visit:
         self._errors = b""
 
     def start(self, identity: str | None) -> None:
-        command, environment = _client_for(self._destination, identity)
+        command, environment = client_command(self._destination, identity), client_environment(self._destination.way)
         pipe = subprocess.PIPE
         try:
             # In a session of its own, the client has no terminal on which to ask for a password.
@@ -109,14 +107,11 @@ class Visit:
         return bool(data)
 
     def _explain(self, silent_seconds: float | None) -> str:
-        name, way = self._destination.name, self._destination.way
         errors = self._errors.decode(errors="replace")
-        known = explain_ssh_failure(self._destination, errors) if way is Way.SSH else explain_srun_failure(errors)
+        known = explain_client_failure(self._destination, errors)
         if known and silent_seconds is None:
             return f"{known[0]}. {known[1]}"
-        login = spell_login(self._destination)
-        there = {Way.SSH: f"ssh {login} ", Way.SRUN: f"srun --overlap -N1 -n1 -w {name} "}.get(way, "")
-        fix = f"Check that `{there}{sys.executable} -V` works.{quote_errors(errors)}"
+        fix = advise_a_trial(self._destination) + quote_errors(errors)
         if silent_seconds is None:
             return f"the connection ended early. {fix}"
         return f"it was silent for {silent_seconds:g} s. A start-up file of its shell or a file system may hang. {fix}"
@@ -128,15 +123,6 @@ def end_visits(visits: list[Visit]) -> None:
         visit.hang_up()
     for visit in visits:
         visit.end(deadline)
-
-
-def _client_for(destination: Destination, identity: str | None) -> tuple[list[str], dict[str, str]]:
-    name, way, _, user, port, share = destination
-    if way is Way.SSH:
-        return [*ssh_command(name, user, port, identity), LOGIN_COMMAND], {**os.environ, **CLIENT_VARIABLES}
-    if way is Way.SRUN:
-        return [*srun_command(name, share), SHELL], srun_environment(os.environ)
-    return [SHELL], dict(os.environ)
 
 
 def _split_answer(output: bytes) -> tuple[dict[str, Any], bytes] | None:

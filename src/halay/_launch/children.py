@@ -18,7 +18,6 @@ class Children:
 
     def add(self, rank: int, process: "subprocess.Popen[bytes]") -> None:
         self.running[process.pid], self._processes[process.pid] = rank, process
-        self._signalled.discard(process.pid)  # An earlier process may have had that id.
 
     def remove(self, pid: int, status: int) -> int:
         """Returns its rank."""

@@ -1,19 +1,18 @@
 """Opening the connections of a job, many at a time."""
 
 import collections
-import os
 import resource
 import sys
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from halay._launch.blame import Failure
-from halay._launch.connection import DESCRIPTORS_EACH, Connection
+from halay._launch.client import DESCRIPTORS_EACH, ClientConnection
+from halay._launch.connection import Connection, HostError
 from halay._launch.job import Destination, Route, Way
-from halay._launch.login import LOGIN_COMMAND, SHELL, agent_script
+from halay._launch.login import agent_script
 from halay._launch.order import Order
-from halay._launch.srun import srun_command, srun_environment
-from halay._launch.ssh import CLIENT_VARIABLES, ssh_command
+from halay._launch.ways import client_command
 
 # A thousand key exchanges at once would starve each other until they timed out.
 _CALLS_AT_ONCE = 128
@@ -25,8 +24,8 @@ _MISSING_CLIENT = {
 }
 
 
-class DialError(Exception):
-    """No further host can be called. The argument is a `Failure`."""
+class DialError(HostError):
+    """No further host can be called."""
 
 
 class Dialer:
@@ -38,9 +37,9 @@ class Dialer:
         _make_room_for(len(route.destinations))
         # Making a command may run a program, which must not hold up the heartbeats.
         self._threads = ThreadPoolExecutor(_THREADS)
-        self._waiting: collections.deque[tuple[Destination, Future[list[str]]]] = collections.deque(
-            (each, self._threads.submit(self._command, each)) for each in route.destinations
-        )
+        self._waiting: collections.deque[tuple[Destination, Future[list[str]]]] = collections.deque()
+        for destination in route.destinations:
+            self._enqueue(destination)
 
     @property
     def is_done(self) -> bool:
@@ -49,34 +48,27 @@ class Dialer:
     def call(self, destination: Destination, connected: int) -> None:
         """Add a host to those that wait. `connected` is the number of connections that there are."""
         _make_room_for(connected + len(self._waiting) + 1)
-        self._waiting.append((destination, self._threads.submit(self._command, destination)))
+        self._enqueue(destination)
 
-    def dial(self, unanswered: int) -> Iterator[tuple[Connection, list[str]]]:
-        """The calls that can begin now, each with its command."""
+    def dial(self, unanswered: int) -> Iterator[Connection]:
+        """The calls that can begin now."""
         for _ in range(min(_THREADS, _CALLS_AT_ONCE - unanswered)):
             if not self._waiting or not self._waiting[0][1].done():
                 return
             destination, command = self._waiting.popleft()
-            yield self._connect(destination, command.result()), command.result()
+            yield self._connect(destination, command.result())
 
     def give_up(self) -> None:
         self._waiting.clear()
         self._threads.shutdown(wait=False, cancel_futures=True)
 
-    def _command(self, destination: Destination) -> list[str]:
-        name, way, _, user, port, share = destination
-        if way is Way.SSH:
-            return [*ssh_command(name, user, port, self._route.identity), LOGIN_COMMAND]
-        if way is Way.SRUN:
-            return [*srun_command(name, share), SHELL]
-        return [SHELL]
+    def _enqueue(self, destination: Destination) -> None:
+        self._waiting.append((destination, self._threads.submit(client_command, destination, self._route.identity)))
 
     def _connect(self, destination: Destination, command: list[str]) -> Connection:
         way = destination.way
-        environment = srun_environment(os.environ) if way is Way.SRUN else dict(os.environ)
-        environment |= CLIENT_VARIABLES if way is Way.SSH else {}
         try:
-            connection = Connection(destination, command, environment, [self._local_input] * (way is Way.LOCAL))
+            connection = ClientConnection(destination, command, [self._local_input] * (way is Way.LOCAL))
         except OSError as error:
             advice = _MISSING_CLIENT.get(way, "") if error.filename else "Raise `ulimit -u` or `ulimit -n`."
             text = f"cannot run {command[0]} to reach {destination.name}: {error.strerror}. {advice}"

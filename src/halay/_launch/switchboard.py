@@ -6,7 +6,6 @@ inside a busy Python program. When its link to the launcher closes it hangs up, 
 
 import functools
 import os
-import selectors
 import shlex
 import time
 from collections.abc import Callable
@@ -15,6 +14,7 @@ from typing import Any
 from halay._control.messages import new_secret
 from halay._launch.blame import Failure, signal_name
 from halay._launch.channel import Channel
+from halay._launch.client import end_clients
 from halay._launch.connection import Connection, HostError, Phase
 from halay._launch.coordinator import Coordinator
 from halay._launch.dialer import Dialer, DialError
@@ -23,6 +23,7 @@ from halay._launch.inquiry import Inquiry
 from halay._launch.job import Route, Way, list_hosts, read_route
 from halay._launch.keyboard import pipe_from_input
 from halay._launch.link import CHUNK_BYTES, OUTPUT_KINDS, WINDOW_BYTES, Frame, FrameReader, Kind, pack, pack_fields
+from halay._launch.multiplexer import Multiplexer
 from halay._launch.order import Order, read_order
 from halay._launch.processes import STOP_SIGNALS, survivable_signals, watch_signals
 
@@ -58,23 +59,21 @@ class Switchboard:
         self._launcher_pid = os.getppid()
         self._order, self._route, self._call = order, route, call
         self._coordinator = self._make_coordinator()
-        self._selector = selectors.DefaultSelector()
+        self._multiplexer = Multiplexer()
         self._connections: dict[int, Connection] = {}  # Hosts are numbered in the order in which they are called.
         self._called = 0
         self._open: dict[int, Connection] = {}
         self._owed_credit: set[int] = set()
-        self._unflushed: set[Channel] = set()
-        self._blocked: dict[int, Channel] = {}  # By descriptor.
         self._unanswered = 0
         self._beats = 0
         self._give_up_at: float | None = None
         self._local_input = os.dup(0)
         self._input: int | None = None
         self._signals, _ = watch_signals([*STOP_SIGNALS, *survivable_signals()])
-        self._watch(self._signals, self._read_signals)
-        self._watch(launcher.reading, self._read_launcher)
+        self._multiplexer.watch(self._signals, self._read_signals)
+        self._multiplexer.watch(launcher.reading, self._read_launcher)
         self._inquiry = Inquiry(order, route.elasticity is not None, self._to_host)
-        self._watch(self._inquiry.listener.fileno(), self._inquiry.take_callers)
+        self._multiplexer.watch(self._inquiry.listener.fileno(), self._inquiry.take_callers)
 
     def run(self, early_orders: list[Frame]) -> None:
         for frame in early_orders:
@@ -82,10 +81,10 @@ class Switchboard:
         try:
             self._supervise()
         except DialError as error:
-            self._coordinator.abort(*error.args)
+            self._coordinator.abort(error.failure)
         for host in list(self._open):
             self._hang_up(host)
-        Connection.end_clients(self._connections.values())
+        end_clients(self._connections.values())
         self._coordinator.finish()
         while self._launcher.backlog:
             self._exchange(None)
@@ -103,8 +102,8 @@ class Switchboard:
             while self._launcher.is_open and (self._open or not dialer.is_done) and not self._is_called_off():
                 if self._coordinator.is_ending:
                     dialer.give_up()
-                for connection, command in dialer.dial(self._unanswered):
-                    self._add(connection, command)
+                for connection in dialer.dial(self._unanswered):
+                    self._add(connection)
                 self._exchange(metronome.seconds_to_beat(time.monotonic()) if dialer.is_done else _DIAL_SECONDS)
                 if metronome.take_beat(time.monotonic()):
                     self._beat()
@@ -119,33 +118,17 @@ class Switchboard:
             return time.monotonic() > self._give_up_at or all(each.phase >= Phase.READY for each in self._open.values())
         return bool(self._coordinator.is_stopping or (self._route.only_check and self._coordinator.all_are_ready))
 
-    def _add(self, connection: Connection, command: list[str]) -> None:
+    def _add(self, connection: Connection) -> None:
         host, self._called = self._called, self._called + 1
         self._connections[host] = self._open[host] = connection
         self._unanswered += 1
-        self._watch(connection.channel.reading, functools.partial(self._read_agent, host))
-        self._unflushed.add(connection.channel)
+        self._multiplexer.watch(connection.channel.reading, functools.partial(self._read_agent, host))
+        self._multiplexer.drain(connection.channel)
         if self._route.verbose:
-            self._say(f"starting on {connection.destination.name}: {shlex.join(command)}")
-
-    def _watch(self, descriptor: int, read: Callable[[], object]) -> None:
-        self._selector.register(descriptor, selectors.EVENT_READ, read)
+            self._say(f"starting on {connection.destination.name}: {shlex.join(connection.command)}")
 
     def _exchange(self, seconds: float | None) -> None:
-        """Its cost follows the traffic, and not the number of hosts."""
-        for key, events in self._selector.select(0 if self._unflushed else seconds):
-            if events & selectors.EVENT_WRITE:
-                self._selector.modify(key.fd, selectors.EVENT_READ, key.data)
-                self._unflushed.add(self._blocked.pop(key.fd))
-            if events & selectors.EVENT_READ:
-                key.data()
-        while self._unflushed:
-            channel = self._unflushed.pop()
-            channel.flush()
-            if channel.backlog and channel.writing not in self._blocked:
-                self._blocked[channel.writing] = channel
-                key = self._selector.get_key(channel.writing)
-                self._selector.modify(key.fd, selectors.EVENT_READ | selectors.EVENT_WRITE, key.data)
+        self._multiplexer.turn(seconds)
         # A slow reader holds back the agents' output, and never their reports or heartbeats.
         while self._owed_credit and self._launcher.backlog < _BACKLOG_BYTES:
             connection = self._connections[host := self._owed_credit.pop()]
@@ -154,12 +137,10 @@ class Switchboard:
 
     def _to_host(self, host: int, frame: bytes) -> None:
         if (connection := self._open.get(host)) and connection.phase is not Phase.CALLING:
-            connection.channel.send(frame)
-            self._unflushed.add(connection.channel)
+            self._multiplexer.send(connection.channel, frame)
 
     def _report(self, frame: bytes) -> None:
-        self._launcher.send(frame)
-        self._unflushed.add(self._launcher)
+        self._multiplexer.send(self._launcher, frame)
 
     def _say(self, text: str) -> None:
         self._report(pack_fields(Kind.NOTICE, text=text))
@@ -185,7 +166,8 @@ class Switchboard:
                 if host in self._open:
                     self._receive(host, frame)
         except HostError as error:
-            self._lose(host, functools.partial(Failure, *error.args[0]))
+            failure = error.failure
+            self._lose(host, lambda: failure)
         if host in self._open and not connection.channel.is_open:
             self._lose(host, connection.explain_end)
 
@@ -232,10 +214,10 @@ class Switchboard:
         assert pipe is not None
 
         def forward() -> None:
-            self._selector.unregister(pipe)
+            self._multiplexer.forget(pipe)
             self._to_host(host, pack(Kind.STDIN, 0, os.read(pipe, CHUNK_BYTES)))
 
-        self._watch(pipe, forward)
+        self._multiplexer.watch(pipe, forward)
 
     def _beat(self) -> None:
         self._beats += 1
@@ -274,7 +256,6 @@ class Switchboard:
     def _hang_up(self, host: int) -> None:
         connection = self._open.pop(host)
         self._unanswered -= connection.phase is Phase.CALLING
-        self._selector.unregister(connection.channel.reading)
-        self._blocked.pop(connection.channel.writing, None)
+        self._multiplexer.forget(connection.channel.reading)
         connection.hang_up()
         self._inquiry.drop(host)

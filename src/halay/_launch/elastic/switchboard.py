@@ -61,8 +61,8 @@ class ElasticSwitchboard(Switchboard):
                 if has_looked and self._has_news:  # Its cost grows with the workers, so output alone doesn't cause it.
                     self._has_news = False
                     self._coordinator.advance()
-                for connection, command in self._dialer.dial(self._unanswered):
-                    self._add(connection, command)
+                for connection in self._dialer.dial(self._unanswered):
+                    self._add(connection)
                 is_busy = not self._dialer.is_done or (discovery is not None and discovery.is_running)
                 self._exchange(_BUSY_SECONDS if is_busy else metronome.seconds_to_beat(time.monotonic()))
                 if metronome.take_beat(time.monotonic()):

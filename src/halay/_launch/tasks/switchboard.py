@@ -6,10 +6,9 @@ import socket
 from collections.abc import Iterator
 
 from halay._launch.blame import Failure
-from halay._launch.channel import Channel
-from halay._launch.connection import Connection, HostError, Phase
-from halay._launch.job import Destination, Route
-from halay._launch.link import Frame, FrameReader
+from halay._launch.connection import SLOW_HOST, Connection, HostError, Phase
+from halay._launch.job import Route
+from halay._launch.link import Frame
 from halay._launch.switchboard import Switchboard, serve
 
 _TASK_ENDED = "It was cancelled or preempted, or its executor is lost. The executor's log may say more."
@@ -23,28 +22,32 @@ class TaskSwitchboard(Switchboard):
     def _make_dialer(self) -> "_Answerer":
         for destination in self._route.destinations:
             for rank in destination.ranks[1:]:
-                self._watch(self._route.task_links[rank], functools.partial(self._lose_task, destination.name, rank))
+                on_hang_up = functools.partial(self._lose_task, destination.name, rank)
+                self._multiplexer.watch(self._route.task_links[rank], on_hang_up)
         return _Answerer(self._route)
 
     def _lose_task(self, host: str, rank: int) -> None:
         """Such a task says nothing, so this is its hang-up. Its rank would run on in room that is no longer ours."""
-        self._selector.unregister(self._route.task_links[rank])
+        self._multiplexer.forget(self._route.task_links[rank])
         self._coordinator.abort(Failure(1, f"the task of rank {rank} ({host}) has ended. {_TASK_ENDED}"))
 
 
 class _Answerer:
-    """In place of a `Dialer`."""
+    """In place of a `Dialer`: the calls have been made already."""
 
     def __init__(self, route: Route) -> None:
-        self._waiting = [_TaskConnection(each, route.task_links[each.ranks[0]]) for each in route.destinations[::-1]]
+        self._waiting = [
+            _TaskConnection(each, socket.socket(fileno=route.task_links[each.ranks[0]]))
+            for each in route.destinations[::-1]
+        ]
 
     @property
     def is_done(self) -> bool:
         return not self._waiting
 
-    def dial(self, unanswered: int) -> Iterator[tuple[Connection, list[str]]]:
+    def dial(self, unanswered: int) -> Iterator[Connection]:
         while self._waiting:
-            yield self._waiting.pop(), []
+            yield self._waiting.pop()
 
     def give_up(self) -> None:
         self._waiting.clear()
@@ -52,19 +55,6 @@ class _Answerer:
 
 class _TaskConnection(Connection):
     """It has no client process. The agent's first heartbeat is its greeting."""
-
-    def __init__(self, destination: Destination, descriptor: int) -> None:
-        self.destination = destination
-        self.phase = Phase.CALLING
-        self.silence = 0.0
-        self.unacknowledged = 0
-        self._reader = FrameReader()
-        self._socket = socket.socket(fileno=descriptor)
-        self.channel = Channel(descriptor, descriptor)
-
-    @property
-    def has_exited(self) -> bool:
-        return False
 
     def read(self) -> list[Frame]:
         try:
@@ -88,15 +78,9 @@ class _TaskConnection(Connection):
         return Failure(1, f"lost {self.destination.name}: it has been silent for {seconds:g} s. {advice}")
 
     def explain_delay(self) -> str:
-        return "A file system may hang there, or the host may have gone down."
+        return SLOW_HOST
 
     def _after_greeting(self, data: bytes) -> bytes:
         if data:
             self.phase = Phase.CHECKING
         return data
-
-    def _await_client(self, seconds: float) -> None:
-        pass
-
-    def _signal(self, number: int) -> None:
-        pass
