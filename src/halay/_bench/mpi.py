@@ -2,13 +2,14 @@
 
 import os
 import re
-import shutil
 import subprocess
 import sys
 import sysconfig
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+
+from halay._launch.mpirun import locate_mpirun
 
 FAMILIES = {"mpich": "MPICH", "openmpi": "Open MPI"}
 _LAUNCHERS = ("mpiexec.mpich", "mpiexec.hydra", "mpiexec.openmpi", "mpiexec")
@@ -74,10 +75,9 @@ def identify(build_details: str) -> tuple[str, str] | None:
     return None
 
 
-def identify_mpirun(folders: Iterable[str]) -> tuple[str, str] | None:
-    """The family and version of the first in those folders."""
-    path = os.pathsep.join(folders)
-    program = shutil.which("mpirun", path=path) or shutil.which("mpiexec", path=path)
+def identify_mpirun() -> tuple[str, str] | None:
+    """The family and version of the one that `halay run --mpi` takes."""
+    program = locate_mpirun(os.environ)
     return identify(_ask_version(Path(program))) if program else None
 
 

@@ -1,6 +1,5 @@
 """Real hosts: which ones the launcher's flags choose, and who can take part there."""
 
-import os
 import sys
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -53,7 +52,7 @@ def line_up_remotely(
     calls = tuple(part for part in ("allreduce", "collectives") if part in parts)
     families = [family for family in mpi.FAMILIES if family in peers and calls]
     # `halay run --mpi` takes the first on PATH, which on a cluster is the one that is set up for its network.
-    found = mpi.identify_mpirun([*os.get_exec_path(), os.path.dirname(sys.executable)]) if families else None
+    found = mpi.identify_mpirun() if families else None
     for family in families:
         if lacking := lack_of("mpi4py", family):
             absent += lacking

@@ -3,6 +3,9 @@
 import enum
 import math
 
+# From a request to stop until SIGKILL, unless the user chooses.
+GRACE_SECONDS = 3.0
+
 
 class Step(enum.Enum):
     TERMINATE = enum.auto()  # SIGTERM to every process that has had no signal yet.

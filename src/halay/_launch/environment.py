@@ -44,6 +44,11 @@ def user_name() -> str:
         return str(os.getuid())
 
 
+def interface_list(names: str | Collection[str]) -> str:
+    """As HOROVOD_GLOO_IFACE takes it. Horovod's Python calls are given a set, a list or one string."""
+    return names if isinstance(names, str) else ",".join(sorted(names))
+
+
 def belongs_to_host(name: str, *, scheduled: bool, other_user: bool = False) -> bool:
     patterns = [_OF_THE_HOST] + [_OF_THE_NODE] * scheduled + [_OF_THE_ACCOUNT] * other_user
     return any(re.fullmatch(pattern, name) for pattern in patterns)

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from halay._errors import list_ranks, notice
 from halay._launch.attempt import Outcome
-from halay._launch.environment import inherited_environment
+from halay._launch.environment import inherited_environment, interface_list
 from halay._launch.flags import FLAGS, SWITCH, choose
 from halay._launch.launcher import launch
 from halay._launch.options import make_job
@@ -82,7 +82,11 @@ def run(
         ("--mpi", "use_mpi", use_mpi or None),
         ("--mpi-args", "mpi_args", mpi_args),
         ("--network-interfaces", "network_interface", network_interface),
-        ("--network-interfaces", "network_interfaces", _joined(network_interfaces)),
+        (
+            "--network-interfaces",
+            "network_interfaces",
+            None if network_interfaces is None else interface_list(network_interfaces),
+        ),
     ]
     choices = {
         key: choose(key, name, True if FLAGS[key].kind is SWITCH else value)
@@ -98,10 +102,6 @@ def run(
     job = dataclasses.replace(job, call=pack_call(func, args, kwargs, path))
     outcome = launch(job, Output(job))
     return results_of(outcome, outcome.workers if job.is_elastic else range(len(job.placements)))
-
-
-def _joined(names: Sequence[str] | None) -> str | None:
-    return names if names is None or isinstance(names, str) else ",".join(names)
 
 
 def results_of(outcome: Outcome, ranks: Sequence[int]) -> list[Any]:

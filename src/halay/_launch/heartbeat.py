@@ -4,9 +4,17 @@ Both ends send a beat twice a second. Each measures the other's silence in its o
 in which it was itself frozen or starved doesn't count against the other.
 """
 
+from halay._config import read_settings
+
 BEAT_SECONDS = 0.5
 # With the second that ranks get after SIGTERM, they have ended within 5 s of a cut.
 SILENCE_SECONDS = 3.0
+SILENCE_VARIABLE = "HOROVOD_GLOO_TIMEOUT_SECONDS"
+
+
+def allowed_silence(setting: str | None) -> float:
+    """From that variable's value. It can only lengthen the time, and its default is for the ranks alone."""
+    return max(SILENCE_SECONDS, read_settings({SILENCE_VARIABLE: setting}).unreachable_seconds if setting else 0.0)
 
 
 class Metronome:

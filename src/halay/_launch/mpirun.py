@@ -31,10 +31,15 @@ def logs_in_by_ssh(job: Job) -> bool:
     return job.route is not None and job.route.scheduler is None and not has_own_means
 
 
+def locate_mpirun(environment: Mapping[str, str]) -> str | None:
+    """A wheel's lies beside Python, which is not on the PATH unless its environment is activated."""
+    path = os.pathsep.join([*os.get_exec_path(environment), os.path.dirname(sys.executable)])
+    return shutil.which("mpirun", path=path) or shutil.which("mpiexec", path=path)
+
+
 def find_mpirun(job: Job) -> tuple[str, str]:
     """Its path, and what it prints for --version. Its file name says little."""
-    path = os.pathsep.join([*os.get_exec_path(job.environment), os.path.dirname(sys.executable)])
-    program = shutil.which("mpirun", path=path) or shutil.which("mpiexec", path=path)
+    program = locate_mpirun(job.environment)
     if program is None:
         raise LaunchError("--mpi needs mpirun, which is not on the PATH. Load your site's MPI, or leave --mpi out.")
     return os.path.abspath(program), _ask_version(program, job.environment)

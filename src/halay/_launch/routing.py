@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from halay._config import Placement, Settings
 from halay._launch.elastic.terms import is_elastic, read_terms
-from halay._launch.heartbeat import SILENCE_SECONDS
+from halay._launch.heartbeat import SILENCE_VARIABLE, allowed_silence
 from halay._launch.hostfile import read_hostfile
 from halay._launch.hosts import Host, Seating, is_loopback_name, is_this_machine, needs_no_login, parse_hosts, place
 from halay._launch.job import Destination, LaunchError, Route, Share, Way, list_hosts
@@ -30,7 +30,7 @@ def lay_out(flags: Mapping[str, Any], environment: Mapping[str, str], settings: 
         return _lay_out_elastic(flags, environment, settings)
     size = flags.get("--num-proc")
     listed = _listed_hosts(flags)
-    if (listed and all(map(_is_loopback, listed))) or (not listed and size and _is_one_task_of_many(environment)):
+    if _stays_here(listed, size, environment):
         return Layout(_placements(place(listed or [Host("localhost", size or 1)], size), flags))
     allocation = read_allocation(environment)
     scheduler = allocation.scheduler if allocation else None
@@ -40,10 +40,7 @@ def lay_out(flags: Mapping[str, Any], environment: Mapping[str, str], settings: 
     is_here = is_here or all(map(needs_no_login, hosts))
     shares: dict[str, Share] = {}
     if way is Way.SRUN and not flags.get("--dry-run") and not (is_here and (listed or size)):
-        from halay._launch.srun import read_shares  # Other jobs start sooner without it.
-
-        shares = read_shares(environment)
-        allocation = read_allocation(environment, {node: share.resources for node, share in shares.items()})
+        allocation, shares = _ask_slurm(environment)
         hosts = _choose_hosts(listed, size, allocation, environment)
     seatings = place(hosts, size)
     placements = _placements(seatings, flags)
@@ -60,15 +57,11 @@ def _lay_out_elastic(flags: Mapping[str, Any], environment: Mapping[str, str], s
     if is_discovered and flags.get("--dry-run"):
         raise LaunchError("--dry-run starts nothing, so it cannot ask a --host-discovery-script. Give it -H instead.")
     listed, size = _listed_hosts(flags), None if is_discovered else flags.get("--num-proc")
-    is_here = (listed and all(map(_is_loopback, listed))) or (not listed and size and _is_one_task_of_many(environment))
-    allocation = None if is_here else read_allocation(environment)
+    allocation = None if _stays_here(listed, size, environment) else read_allocation(environment)
     way = _way_to(allocation, environment)
     shares: dict[str, Share] = {}
     if way is Way.SRUN and not flags.get("--dry-run"):
-        from halay._launch.srun import read_shares
-
-        shares = read_shares(environment)
-        allocation = read_allocation(environment, {node: share.resources for node, share in shares.items()})
+        allocation, shares = _ask_slurm(environment)
     hosts = [] if is_discovered and way is not Way.SRUN else _choose_hosts(listed, size, allocation, environment)
     slots = sum(host.slots for host in hosts)
     terms = read_terms(flags, environment, settings, slots)
@@ -76,6 +69,14 @@ def _lay_out_elastic(flags: Mapping[str, Any], environment: Mapping[str, str], s
     destinations = [_destination(seating, way, terms.ssh_port, shares) for seating in place(hosts, None)]
     route = _route(destinations, allocation.scheduler if allocation else None, way, flags, environment, settings)
     return Layout(_placements(first, flags), route._replace(elasticity=terms))
+
+
+def _ask_slurm(environment: Mapping[str, str]) -> tuple[Allocation | None, dict[str, Share]]:
+    """The allocation as its controller has it, and what the job has on each node."""
+    from halay._launch.srun import read_shares  # Other jobs start sooner without it.
+
+    shares = read_shares(environment)
+    return read_allocation(environment, {node: share.resources for node, share in shares.items()}), shares
 
 
 def _way_to(allocation: Allocation | None, environment: Mapping[str, str]) -> Way:
@@ -90,13 +91,12 @@ def _route(
     environment: Mapping[str, str],
     settings: Settings,
 ) -> Route:
-    patience = settings.unreachable_seconds if environment.get("HOROVOD_GLOO_TIMEOUT_SECONDS") else 0.0
     return Route(
         destinations,
         scheduler,
         _identity(flags.get("--ssh-identity-file")) if way is Way.SSH else None,
         start_seconds=settings.start.fail_after if environment.get("HOROVOD_START_TIMEOUT") else _START_SECONDS[way],
-        silence_seconds=max(SILENCE_SECONDS, patience),
+        silence_seconds=allowed_silence(environment.get(SILENCE_VARIABLE)),
         verbose=flags.get("--verbose", False),
     )
 
@@ -172,9 +172,11 @@ def _identity(path: str | None) -> str | None:
     return path
 
 
-def _is_loopback(host: Host) -> bool:
-    """Such a list asks for this machine, whatever a scheduler has allocated."""
-    return is_loopback_name(host.name) and needs_no_login(host)
+def _stays_here(listed: list[Host], size: int | None, environment: Mapping[str, str]) -> bool:
+    """Whether the job asks for this machine, whatever a scheduler has allocated."""
+    if listed:
+        return all(is_loopback_name(host.name) and needs_no_login(host) for host in listed)
+    return bool(size) and _is_one_task_of_many(environment)
 
 
 def _is_one_task_of_many(environment: Mapping[str, str]) -> bool:

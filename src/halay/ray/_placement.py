@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,9 +10,9 @@ from ray.util.placement_group import PlacementGroup, get_current_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from halay._errors import notice
+from halay._launch.queueing import WaitForRoom
 
 _ANY_BUNDLE = -1
-_FIRST_NOTICE_SECONDS, _NOTICE_SECONDS = 20.0, 60.0
 _LOOK_SECONDS = 1.0
 
 
@@ -95,14 +94,12 @@ class Room:
 
 
 def _wait(has_come: Callable[[Any], bool], limit: float, what: str) -> bool:
-    began, next_notice = time.monotonic(), _FIRST_NOTICE_SECONDS
+    wait = WaitForRoom()
     while not has_come(_LOOK_SECONDS):
-        waited = time.monotonic() - began
-        if waited >= limit:
+        if wait.seconds >= limit:
             return False
-        if waited >= next_notice:
-            notice(f"RayExecutor.start() has waited {waited:.0f} s for {what}. {_describe_cluster()}")
-            next_notice += _NOTICE_SECONDS
+        if wait.take_notice():
+            notice(f"RayExecutor.start() has waited {wait.seconds:.0f} s for {what}. {_describe_cluster()}")
     return True
 
 

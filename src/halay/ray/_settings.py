@@ -3,6 +3,8 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
+from halay._launch.environment import interface_list
+
 
 @dataclass
 class MiniSettings:
@@ -21,8 +23,7 @@ def variables_for(settings: MiniSettings, extra: Mapping[str, object]) -> dict[s
     """`extra` is the user's, and overrules the settings."""
     variables = {}
     if settings.nics:
-        names = [settings.nics] if isinstance(settings.nics, str) else sorted(settings.nics)
-        variables["HOROVOD_GLOO_IFACE"] = ",".join(names)
+        variables["HOROVOD_GLOO_IFACE"] = interface_list(settings.nics)
     # Programs for Horovod lengthen the wait in init() with this variable.
     limits = [settings.timeout_s, float(str(extra.get("HOROVOD_GLOO_TIMEOUT_SECONDS", settings.timeout_s)))]
     variables["HOROVOD_START_TIMEOUT"] = f"{max(limits) if all(limits) else 0:g}"  # 0 is no limit.

@@ -3,18 +3,16 @@
 import contextlib
 import select
 import socket
-import time
 from typing import NamedTuple
 
 from halay._control.door import Door
 from halay._control.messages import Message
 from halay._control.patience import TICK_SECONDS
 from halay._errors import notice
+from halay._launch.queueing import WaitForRoom
 from halay._version import VERSION
 from halay.spark._executor import DOOR_NAME
 from halay.spark._stage import Stage
-
-_FIRST_NOTICE_SECONDS, _NOTICE_SECONDS = 20.0, 60.0
 
 
 class Task(NamedTuple):
@@ -34,7 +32,7 @@ class Reception:
     def receive(self, stage: Stage, size: int, seconds: float) -> list[Task]:
         """A task for each index."""
         tasks: dict[int, Task] = {}
-        began, next_notice = time.monotonic(), _FIRST_NOTICE_SECONDS
+        wait = WaitForRoom()
         while len(tasks) < size or _drop_ended(tasks):
             if caller := self._door.take(TICK_SECONDS):
                 task = Task(caller[0], self._links.enter_context(caller[1]))
@@ -45,16 +43,14 @@ class Reception:
                     "The Spark job ended before all its tasks had started. Unless it was cancelled, check that every "
                     f"executor's Python has Halay {VERSION}. Spark says:\n{stage.describe_error()}"
                 )
-            waited = time.monotonic() - began
-            state = f"{len(tasks)} of {size} Spark tasks have started after {waited:.0f} s"
-            if waited >= seconds and len(tasks) < size:
+            state = f"{len(tasks)} of {size} Spark tasks have started after {wait.seconds:.0f} s"
+            if wait.seconds >= seconds and len(tasks) < size:
                 raise TimeoutError(
                     f"Only {state}, and each rank needs a task slot of its own. Lower num_proc, add or free executors, "
                     "or give them more time with start_timeout (HOROVOD_SPARK_START_TIMEOUT)."
                 )
-            if waited >= next_notice:
+            if wait.take_notice():
                 notice(f"{state}. The job waits for free task slots.")
-                next_notice += _NOTICE_SECONDS
         return [tasks[index] for index in range(size)]
 
     def dismiss(self) -> None:

@@ -10,13 +10,15 @@ import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TextIO, TypeVar
 
-from halay._config import Placement, read_settings
+from halay._config import Placement
 from halay._control.door import Door
 from halay._control.messages import frame, new_secret
 from halay._control.seating import deal_ranks
 from halay._errors import notice
+from halay._launch.ending import GRACE_SECONDS
+from halay._launch.environment import interface_list
 from halay._launch.function import RANK_MODULE, results_of
-from halay._launch.heartbeat import SILENCE_SECONDS
+from halay._launch.heartbeat import SILENCE_VARIABLE, allowed_silence
 from halay._launch.job import Destination, Job, Route, Way
 from halay._launch.launcher import launch
 from halay._launch.output import Output
@@ -29,8 +31,6 @@ from halay.spark._stage import Stage, active_context, check_slots, runs_locally
 Result = TypeVar("Result")
 
 _START_SECONDS = 600.0
-_GRACE_SECONDS = 3.0
-_SILENCE_VARIABLE = "HOROVOD_GLOO_TIMEOUT_SECONDS"
 
 
 def run(
@@ -62,7 +62,8 @@ def run(
         raise ValueError(f"num_proc must be 1 or more, not {num_proc}.")
     seconds = _start_seconds(start_timeout)
     variables = _variables(env or {}, nics)
-    route = Route([], None, None, start_seconds=seconds, silence_seconds=_silence_seconds(variables))
+    silence = allowed_silence(variables.get(SILENCE_VARIABLE, os.environ.get(SILENCE_VARIABLE)))
+    route = Route([], None, None, start_seconds=seconds, silence_seconds=silence)
     context = active_context()
     size = context.defaultParallelism if num_proc is None else operator.index(num_proc)
     check_slots(context, size)
@@ -80,7 +81,7 @@ def run(
         tasks = reception.receive(stage, size, seconds)
         stage.has_all_tasks = True
         placements, route = _seat(tasks, route, secret)
-        job = Job([sys.executable, "-m", RANK_MODULE], placements, job_variables(0), _GRACE_SECONDS, route=route)
+        job = Job([sys.executable, "-m", RANK_MODULE], placements, job_variables(0), GRACE_SECONDS, route=route)
         job = dataclasses.replace(job, timestamps=prefix_output_with_timestamp, verbose=(verbose or 0) > 1, call=call)
         outcome = launch(job, Output(job, stdout, stderr))
     return results_of(outcome, range(size))
@@ -114,11 +115,5 @@ def _start_seconds(given: float | None) -> float:
 def _variables(env: Mapping[str, object], nics: Collection[str] | None) -> dict[str, str | None]:
     variables = {name: None if value is None else str(value) for name, value in env.items()}
     if nics:
-        variables["HOROVOD_GLOO_IFACE"] = nics if isinstance(nics, str) else ",".join(sorted(nics))
+        variables["HOROVOD_GLOO_IFACE"] = interface_list(nics)
     return variables
-
-
-def _silence_seconds(variables: Mapping[str, str | None]) -> float:
-    """How long a host may be silent, by the same rule as under horovodrun."""
-    given = variables.get(_SILENCE_VARIABLE, os.environ.get(_SILENCE_VARIABLE))
-    return max(SILENCE_SECONDS, read_settings({_SILENCE_VARIABLE: given}).unreachable_seconds if given else 0.0)
