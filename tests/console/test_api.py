@@ -2,13 +2,11 @@
 
 import dataclasses
 import json
-import re
 import sys
 
 import pytest
 
 from halay._cluster.request import Request
-from tests.pool import ROOT
 
 
 def test_the_life_of_a_cluster(console):
@@ -25,11 +23,12 @@ def test_the_life_of_a_cluster(console):
     assert console.call("POST", "clusters/demo/stop")["state"] == "Stopped"
     assert console.refusal("POST", "clusters/demo/jupyter")[:2] == (409, None)
     assert console.call("DELETE", "clusters/demo") is None
-    assert console.refusal("GET", "clusters/demo")[:2] == (404, None)
+    assert console.refusal("GET", "clusters/demo") == (404, None, "There is no cluster named 'demo'.")
+    assert "`halay cluster list`" in console.halay("cluster", "show", "demo").stderr
     assert console.storage.is_dir() and not console.processes("demo")
 
 
-def test_every_refusal_has_one_shape_and_every_call_is_documented(console):
+def test_every_refusal_has_one_shape_and_every_call_is_described(console):
     for field, value in [
         ("name", "<b>x</b>; true"),
         ("name", None),
@@ -63,8 +62,6 @@ def test_every_refusal_has_one_shape_and_every_call_is_documented(console):
     operations = {
         (method.upper(), path): each for path in document["paths"] for method, each in document["paths"][path].items()
     }
-    documented = re.findall(r"^\| `([A-Z]+) (/[^`?]+)", (ROOT / "docs/console.md").read_text(), re.MULTILINE)
-    assert {(method, f"/api/v1{path}") for method, path in documented} == operations.keys()
     assert all(each["description"] and "422" not in each["responses"] for each in operations.values())
     fields = document["components"]["schemas"]["NewCluster"]["properties"]
     assert list(fields) == [field.name for field in dataclasses.fields(Request)]

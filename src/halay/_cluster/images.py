@@ -45,7 +45,9 @@ def remove_image(name: str) -> None:
     with store.whole_store():
         images = _read()
         if all(image.name != name for image in images):
-            raise NotFoundError(f"You have added no image named {name[:80]!r}. `halay cluster images` shows all.")
+            raise NotFoundError(
+                f"You have added no image named {name[:80]!r}.", command_hint="`halay cluster images` shows all."
+            )
         _write([image for image in images if image.name != name])
 
 
@@ -64,8 +66,8 @@ def find_image(wish: str, provider: str, framework: str) -> Image:
         others = f"It has {', '.join(image.name for image in known)}. " * bool(known)
         raise BadRequestError(
             "image",
-            f"The catalogue has no {provider} image {what}. {others}"
-            f"Add one with `halay cluster images add NAME LOCATION --provider {provider}`.",
+            f"The catalogue has no {provider} image {what}. {others}Add one.",
+            command_hint=f"Run `halay cluster images add NAME LOCATION --provider {provider}`.",
         )
     return found[0]
 

@@ -11,13 +11,13 @@ from halay._cluster.errors import BadRequestError
 from halay._cluster.frameworks import FRAMEWORKS
 from halay._cluster.kit import RUNTIME
 from halay._cluster.model import NAME, Image, Mount, Spec
+from halay._launch.hosts import MAX_RANKS_ON_A_HOST
 
 MOST_NODES = 1000
 DEFAULT_TARGET = "/workspace"
-_MOST_SLOTS = 4096
 _SHM_BYTES = range(16 << 20, (64 << 40) + 1)
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d{1,6})?) ?([KMGT])(?:i|i?B)?", re.IGNORECASE | re.ASCII)
-_VARIABLE = re.compile(r"([A-Za-z_]\w*)=([^\0]*)", re.ASCII)
+_VARIABLE = re.compile(r"([A-Za-z_]\w*)=(.*)", re.ASCII | re.DOTALL)
 # A node is made of these. A mount may neither cover one nor lie in one.
 _SYSTEM_FOLDERS = (
     "/bin",
@@ -72,8 +72,8 @@ def check_among(field: str, value: str, known: Collection[str]) -> None:
 def make_spec(request: Request, image: Image) -> Spec:
     slots = max(request.gpus, 1) if request.slots is None else request.slots
     check_node_count(request.nodes)
-    _check_range("gpus", "GPUs for each node", request.gpus, 0, _MOST_SLOTS)
-    _check_range("slots", "slots for each node", slots, 1, _MOST_SLOTS)
+    _check_range("gpus", "GPUs for each node", request.gpus, 0, MAX_RANKS_ON_A_HOST)
+    _check_range("slots", "slots for each node", slots, 1, MAX_RANKS_ON_A_HOST)
     mounts = [_parse_mount(text) for text in request.mounts]
     _check_targets(mounts)
     return Spec(
@@ -94,6 +94,11 @@ def make_spec(request: Request, image: Image) -> Spec:
 
 def check_node_count(count: int) -> None:
     _check_range("nodes", "nodes", count, 1, MOST_NODES)
+
+
+def is_text(text: str) -> bool:
+    """Whether a node's variables, commands and files can hold it."""
+    return "\0" not in text and text.encode(errors="replace").decode() == text
 
 
 def spell_size(size: int) -> str:
@@ -117,7 +122,7 @@ def _parse_size(text: str) -> int:
 
 
 def _parse_variable(text: str) -> tuple[str, str]:
-    if not (match := _VARIABLE.fullmatch(text)) or not _is_unicode(text):
+    if not (match := _VARIABLE.fullmatch(text)) or not is_text(text):
         raise BadRequestError("variables", f"{text[:80]!r} does not set a variable. Write NAME=VALUE.")
     if match[1] in _SYSTEM_VARIABLES:
         raise BadRequestError(
@@ -132,8 +137,9 @@ def _parse_mount(text: str) -> Mount:
     if not source or len(rest) > 1 or not text.isprintable() or (rest and not rest[0].startswith("/")):
         raise BadRequestError(
             "mounts",
-            f"{text[:200]!r} is not a mount. Write SOURCE, SOURCE:TARGET or SOURCE:TARGET:ro, "
-            "with a TARGET that starts with /.",
+            f"{text[:200]!r} is not a mount. It needs a source, and its path in the nodes must start with /. "
+            "Neither may hold a colon.",
+            command_hint="Write SOURCE, SOURCE:TARGET or SOURCE:TARGET:ro.",
         )
     target = posixpath.normpath("/" + rest[0].lstrip("/")) if rest else DEFAULT_TARGET
     if target in ("/", "/tmp", "/run") or any(map(PurePosixPath(target).is_relative_to, _SYSTEM_FOLDERS)):
@@ -152,9 +158,6 @@ def _check_targets(mounts: Sequence[Mount]) -> None:
                 raise BadRequestError(
                     "mounts",
                     f"{other.source} and {one.source} would both lie in {outer}. "
-                    "Give each a folder of its own, as in SOURCE:/data.",
+                    "Give each a path of its own in the nodes, such as /data.",
+                    command_hint="Write SOURCE:/data.",
                 )
-
-
-def _is_unicode(text: str) -> bool:
-    return text.encode(errors="replace").decode() == text

@@ -122,7 +122,7 @@ def _add_catalogue(router: APIRouter, work: Work) -> None:
         try:
             image = await work.call(images.add_image, body.name, body.location, body.provider, body.frameworks)
         except BadRequestError as error:
-            raise BadRequestError(_FIELDS_OF_AN_IMAGE.get(error.field, error.field), str(error)) from None
+            raise BadRequestError(_FIELDS_OF_AN_IMAGE.get(error.field, error.field), error.text) from None
         return reply(_shown(image), 201)
 
     @router.delete("/images/{name}", status_code=204)

@@ -6,13 +6,13 @@ from typing import Annotated
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from halay._cluster.jobs import Job
-from halay._cluster.request import Request
+from halay._cluster.request import Request, is_text
 from halay._cluster.summary import Summary
 
 
 def _checked_text(text: str) -> str:
     """JSON can hold what no command line or path can."""
-    if "\0" in text or text.encode(errors="replace").decode() != text:
+    if not is_text(text):
         raise ValueError("Text must be valid Unicode, with no NUL character")
     return text
 

@@ -26,7 +26,7 @@ def main() -> None:
     try:
         answer = call(), None
     except ClusterError as error:
-        answer = None, (type(error), str(error), getattr(error, "field", None))
+        answer = None, error
     with contextlib.suppress(BrokenPipeError), open(answers, "wb") as file:  # The console may have been killed.
         pickle.dump(answer, file)
 

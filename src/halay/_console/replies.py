@@ -38,7 +38,7 @@ def failure(status: int, message: str, field: str | None = None, headers: Mappin
 def explain_errors(app: FastAPI) -> None:
     @app.exception_handler(ClusterError)
     async def refused(_: Request, error: ClusterError) -> Response:
-        return failure(_STATUSES.get(type(error), 500), str(error), getattr(error, "field", None))
+        return failure(_STATUSES.get(type(error), 500), error.text, getattr(error, "field", None))
 
     @app.exception_handler(RequestValidationError)
     async def malformed(_: Request, error: RequestValidationError) -> Response:

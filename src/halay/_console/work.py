@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-from halay._cluster.errors import ClusterError
+from halay._cluster.errors import BadRequestError, ClusterError, NotFoundError, WrongStateError
 from halay._cluster.operations import explained_os_errors
 from halay._errors import notice
 
@@ -83,10 +83,9 @@ class Work:
         result: _T
         result, refusal = pickle.loads(answer)
         if refusal is not None:
-            kind, message, field = refusal
-            if kind is ClusterError:  # After minutes of waiting, the page that has asked may be closed.
-                notice(message)
-            raise kind(message) if field is None else kind(field, message)
+            if not isinstance(refusal, BadRequestError | NotFoundError | WrongStateError):
+                notice(str(refusal))  # After minutes of waiting, the page that has asked may be closed.
+            raise refusal
         return result
 
     async def end(self) -> None:

@@ -82,8 +82,9 @@ def check_shared_memory(spec: Spec, machines: Sequence[Object], pod_spec: Object
 
 
 def check_claim(spec: Spec, mount: Mount, claim: Object | None, *, has_one_machine: bool) -> None:
-    def refuse(fault: str) -> BadRequestError:
-        return BadRequestError("mounts", f"The volume claim {mount.source} in the namespace {spec.namespace} {fault}")
+    def refuse(fault: str, command_hint: str = "") -> BadRequestError:
+        text = f"The volume claim {mount.source} in the namespace {spec.namespace} {fault}"
+        return BadRequestError("mounts", text, command_hint=command_hint)
 
     if claim is None:
         raise refuse("does not exist. Create it, or correct the name.")
@@ -93,7 +94,7 @@ def check_claim(spec: Spec, mount: Mount, claim: Object | None, *, has_one_machi
         raise refuse("is a block device. Choose one with a file system.")
     modes = set(claim["spec"]["accessModes"])
     if modes == {"ReadOnlyMany"} and not mount.read_only:
-        raise refuse(f"can only be read. Mount it as {mount.source}:{mount.target}:ro.")
+        raise refuse("can only be read. Make the mount read-only.", f"Mount it as {mount.source}:{mount.target}:ro.")
     can_share = "ReadWriteMany" in modes or ("ReadOnlyMany" in modes and mount.read_only)
     if spec.nodes > 1 and not can_share and not ("ReadWriteOnce" in modes and has_one_machine):
         raise refuse(
