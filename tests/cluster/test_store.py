@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from halay._cluster import files, images, operations, store
+from halay._cluster import access, files, images, operations, store
 from halay._cluster.errors import ClusterError, NotFoundError
-from halay._cluster.model import Cluster, Image, Mount, Phase, Spec, State
+from halay._cluster.model import Cluster, Image, Mount, Node, NodeState, Phase, Spec, State, Status
 from halay._cluster.request import Request
 from tests.launch.jobs import DEADLINE_SECONDS
 
@@ -50,6 +50,38 @@ def test_unreadable_record_is_reported_and_left_alone(stored, text, complaint):
     assert record.read_text() == text
     operations.delete("other", force=True)
     assert not record.parent.exists()
+
+
+def test_a_copied_folder_never_stands_for_its_original(stored):
+    original = stored / "clusters/tthvd"
+    copy = shutil.copytree(original, original.with_name("backup"))
+    record = (original / "cluster.json").read_text()
+    (status,), (problem,) = operations.list_clusters()
+    assert status.cluster.name == "tthvd" and str(copy) in problem
+    for operation in (operations.stop, operations.delete):
+        with pytest.raises(ClusterError, match="copied or renamed"):
+            operation("backup")
+    operations.delete("backup", force=True)
+    assert not copy.exists() and (original / "cluster.json").read_text() == record
+
+
+def test_each_node_has_its_own_log(stored):
+    logs = stored / "clusters/tthvd/logs"
+    logs.mkdir()
+    (logs / "tthvd-1.log").write_text("stopping\n")
+    assert operations.all_logs("tthvd") == {"tthvd-0": "", "tthvd-1": "stopping\n"}
+    assert operations.log("tthvd", "1") == "stopping\n"
+
+
+@pytest.mark.parametrize("output", ["", "Welcome"])
+def test_a_login_that_ignores_its_command_is_explained(stored, tmp_path, monkeypatch, output):
+    for program in ("ssh", "ssh-keygen"):
+        (tmp_path / program).write_text(f"#!/bin/sh\nprintf '{output}'\n")
+        (tmp_path / program).chmod(0o700)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    status = Status(store.read("tthvd"), [Node("tthvd-0", NodeState.RUNNING)])
+    with pytest.raises(ClusterError, match="tthvd-0 has not run the command.*bashrc"):
+        access.call(status, "job.py", "show")
 
 
 def test_create_adopts_no_folder(stored):

@@ -56,7 +56,9 @@ def running_node(status: Status, wish: str = "") -> str:
     state = next(node.state for node in status.nodes if node.name == name)
     if state is NodeState.STOPPED:
         cluster = status.cluster.name
-        raise WrongStateError(f"{cluster} is stopped. Start it with `halay cluster start {cluster}`.")
+        raise WrongStateError(
+            f"{cluster} is stopped. Start it first.", command_hint=f"Run `halay cluster start {cluster}`."
+        )
     if state is not NodeState.RUNNING:
         raise WrongStateError(f"{name} is {state.lower()}. Try again when it runs.")
     return name
@@ -71,6 +73,7 @@ def exec_command(status: Status, command: Sequence[str], node: str, options: Seq
 def call(status: Status, script: str, *arguments: str, given: str = "") -> Any:
     """Run one of the kit's scripts on the launcher node. Its last line is its answer, as JSON."""
     node = running_node(status)
+    require_client()
     remote = shlex.join(["python3", f"{kit.FOLDER}/{script}", *arguments])
     command = [*ssh_command(status.cluster.spec, node, ["-T", "-o", "BatchMode=yes"]), f"exec {remote}"]
     try:
@@ -79,7 +82,13 @@ def call(status: Status, script: str, *arguments: str, given: str = "") -> Any:
         raise ClusterError(f"{node} has not answered within {_CALL_SECONDS} s. See its log.") from None
     if done.returncode:
         raise ClusterError(f"{node}: {done.stderr.decode(errors='replace').strip()[-2000:] or 'the login has failed.'}")
-    answer = json.loads(done.stdout.splitlines()[-1])
+    try:
+        answer = json.loads(done.stdout.splitlines()[-1])
+    except (IndexError, ValueError):
+        raise ClusterError(
+            f"{node} has not run the command that it was sent. Check that no start-up file of its shell, such as "
+            "~/.bashrc, exits or starts another shell."
+        ) from None
     if "refusal" in answer:
         raise WrongStateError(answer["refusal"])
     return answer

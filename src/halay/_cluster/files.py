@@ -55,7 +55,7 @@ def reading_versioned(path: Path) -> Iterator[dict[str, Any]]:
 
 
 @contextlib.contextmanager
-def locked(path: Path, on_wait: Callable[[], object] = bool) -> Iterator[int]:
+def locked(path: Path, on_wait: Callable[[], object] = lambda: None) -> Iterator[int]:
     """The lock ends with the last process that has its descriptor. `on_wait` is called if another holds it."""
     while True:
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)

@@ -24,7 +24,11 @@ _NO_GLOO = (
 )
 
 
-def create(request: Request, report: Report = bool) -> Status:
+def _say_nothing(text: str) -> None:
+    pass
+
+
+def create(request: Request, report: Report = _say_nothing) -> Status:
     with explained_os_errors(), contextlib.ExitStack() as held:
         access.require_client()
         spec = _checked_spec(request)
@@ -84,7 +88,7 @@ def list_clusters() -> tuple[list[Status], list[str]]:
     return [each for each in found if isinstance(each, Status)], [each for each in found if isinstance(each, str)]
 
 
-def scale(name: str, nodes: int, report: Report = bool) -> Status:
+def scale(name: str, nodes: int, report: Report = _say_nothing) -> Status:
     """The launcher stays, and the last workers go first. A stopped cluster stays stopped."""
     check_node_count(nodes)
     with _changing(name, report) as before:
@@ -92,17 +96,17 @@ def scale(name: str, nodes: int, report: Report = bool) -> Status:
         return _change(before, replace(before.cluster.spec, nodes=nodes), phase, report)
 
 
-def start(name: str, report: Report = bool) -> Status:
+def start(name: str, report: Report = _say_nothing) -> Status:
     with _changing(name, report) as before:
         return _change(before, before.cluster.spec, Phase.ON, report)
 
 
-def stop(name: str, report: Report = bool) -> Status:
+def stop(name: str, report: Report = _say_nothing) -> Status:
     with _changing(name, report) as before:
         return _change(before, before.cluster.spec, Phase.OFF, report)
 
 
-def delete(name: str, report: Report = bool, *, force: bool = False) -> None:
+def delete(name: str, report: Report = _say_nothing, *, force: bool = False) -> None:
     """With `force`, the record goes even if it cannot be read, or the provider cannot remove the nodes."""
     with explained_os_errors(), store.holding(name, _waiting_notice(name, report)):
         cluster = None
@@ -114,7 +118,8 @@ def delete(name: str, report: Report = bool, *, force: bool = False) -> None:
             if not force:
                 if cluster:
                     store.write(cluster)
-                raise ClusterError(f"{error} To forget the cluster all the same, delete it with --force.") from None
+                text = f"{error.text} A forced delete forgets the cluster all the same."
+                raise ClusterError(text, command_hint="Add --force.") from None
             report(f"{error} Its nodes may still exist.")
             store.remove(name)
 
@@ -123,7 +128,16 @@ def log(name: str, node: str = "") -> str:
     """What the node's first process and its sshd have said."""
     with explained_os_errors():
         cluster = store.read(name)
-        return get_provider(cluster.spec.provider).log(cluster, access.choose_node(cluster.spec, node))
+        node = access.choose_node(cluster.spec, node)
+        return get_provider(cluster.spec.provider).logs(cluster, [node])[node]
+
+
+def all_logs(name: str) -> dict[str, str]:
+    """As `log`, by node."""
+    _clear_if_abandoned(name)
+    with explained_os_errors():
+        cluster = store.read(name)
+        return get_provider(cluster.spec.provider).logs(cluster, cluster.spec.node_names)
 
 
 @contextlib.contextmanager

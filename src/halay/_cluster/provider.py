@@ -38,7 +38,7 @@ class Provider(Protocol):
     def nodes(self, cluster: Cluster) -> list[Node]:
         """All of the spec's, in order, and then any that are still stopping."""
 
-    def log(self, cluster: Cluster, node: str) -> str: ...
+    def logs(self, cluster: Cluster, nodes: Sequence[str]) -> dict[str, str]: ...
 
     def ssh_options(self, cluster: Cluster, node: str) -> dict[str, str]:
         """How this machine's client gets to the node's sshd, and as which User."""

@@ -35,9 +35,15 @@ def read(name: str) -> Cluster:
             spec = fields["spec"]
             spec |= {"image": Image(**spec["image"]), "mounts": [Mount(**mount) for mount in spec["mounts"]]}
             fields.update(spec=Spec(**spec), phase=Phase(fields["phase"]))
-            return Cluster(**fields)
+            cluster = Cluster(**fields)
     except FileNotFoundError:
         raise _not_found(name) from None
+    if cluster.name != name:  # Whatever was done with it would happen to the other cluster.
+        raise ClusterError(
+            f"{folder(name)} is a copied or renamed folder of the cluster {cluster.name}. "
+            f"Give it that name back, or move it out of {folder(name).parent}."
+        )
+    return cluster
 
 
 def read_others(name: str) -> list[Cluster]:
@@ -85,7 +91,7 @@ def adding(cluster: Cluster) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def holding(name: str, on_wait: Callable[[], object] = bool) -> Iterator[None]:
+def holding(name: str, on_wait: Callable[[], object] = lambda: None) -> Iterator[None]:
     with contextlib.ExitStack() as held:
         try:
             held.enter_context(files.locked(folder(name) / _LOCK, on_wait))
@@ -95,7 +101,7 @@ def holding(name: str, on_wait: Callable[[], object] = bool) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def operating_on(name: str, on_wait: Callable[[], object] = bool) -> Iterator[Cluster]:
+def operating_on(name: str, on_wait: Callable[[], object] = lambda: None) -> Iterator[Cluster]:
     with holding(name, on_wait):
         yield read(name)
 
@@ -122,4 +128,4 @@ def remove(name: str) -> None:
 
 
 def _not_found(name: str) -> NotFoundError:
-    return NotFoundError(f"There is no cluster named {name[:80]!r}. `halay cluster list` shows yours.")
+    return NotFoundError(f"There is no cluster named {name[:80]!r}.", command_hint="`halay cluster list` shows yours.")

@@ -93,15 +93,10 @@ class KubernetesProvider:
             nodes.append(node)
         return nodes
 
-    def log(self, cluster: Cluster, node: str) -> str:
-        api, parts = _api(cluster), []
-        if any(pod["metadata"]["name"] == node for pod in _pods(api, cluster)):
-            for is_previous in (True, False):
-                with tolerating(400, 404):  # There has been no such run of the container.
-                    parts.append(
-                        api.log(node, container=manifests.CONTAINER, previous=is_previous, tail_lines=_LOG_LINES)
-                    )
-        return "".join(dict.fromkeys(parts))  # Between two runs, both are the last one's.
+    def logs(self, cluster: Cluster, nodes: Sequence[str]) -> dict[str, str]:
+        api = _api(cluster)
+        pods = {pod["metadata"]["name"] for pod in _pods(api, cluster)}
+        return {node: _log_of(api, node) if node in pods else "" for node in nodes}
 
     def ssh_options(self, cluster: Cluster, node: str) -> dict[str, str]:
         tunnel = [sys.executable, "-P", "-m", "halay._cluster.kubernetes.tunnel", str(files.home()), cluster.name, node]
@@ -137,6 +132,14 @@ def _own(api: Api, cluster: Cluster, kind: str, name: str) -> Object | None:
 
 def _pods(api: Api, cluster: Cluster) -> list[Object]:
     return api.find("Pod", label_selector=f"{manifests.ID_LABEL}={cluster.id}")
+
+
+def _log_of(api: Api, pod: str) -> str:
+    parts = []
+    for is_previous in (True, False):
+        with tolerating(400, 404):  # There has been no such run of the container.
+            parts.append(api.log(pod, container=manifests.CONTAINER, previous=is_previous, tail_lines=_LOG_LINES))
+    return "".join(dict.fromkeys(parts))  # Between two runs, both are the last one's.
 
 
 def _refresh_volumes(api: Api, cluster: Cluster) -> None:

@@ -112,7 +112,8 @@ class Life:
 
 
 class Keeper:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, lock: int) -> None:
+        self._lock = lock
         self._cluster = store.read(name)
         self._places = Places(name)
         self._lives: dict[str, Life] = {}
@@ -181,14 +182,14 @@ class Keeper:
 
     def _clear_away(self) -> None:
         """A command that is at it too waits for the keeper's lock, so that must go first."""
-        os.close(int(sys.argv[2]))
+        os.close(self._lock)
         with contextlib.suppress(ClusterError), store.operating_on(self._cluster.name) as cluster:
             if cluster.id == self._cluster.id and cluster.phase in (Phase.CREATING, Phase.DELETING):
                 store.remove(cluster.name)
 
 
 if __name__ == "__main__":  # With the cluster's name, and the descriptor of the lock.
-    keeper = Keeper(sys.argv[1])
+    keeper = Keeper(sys.argv[1], int(sys.argv[2]))
     if os.fork():
         os._exit(0)
     os.chdir("/")

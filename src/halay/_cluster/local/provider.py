@@ -111,9 +111,10 @@ class LocalProvider:
         wanted = [reported.pop(name, Node(name, NodeState.STARTING)) for name in cluster.wanted_nodes]
         return wanted + [dataclasses.replace(node, state=NodeState.STOPPING) for node in reported.values()]
 
-    def log(self, cluster: Cluster, node: str) -> str:
+    def logs(self, cluster: Cluster, nodes: Sequence[str]) -> dict[str, str]:
         places = Places(cluster.name)
-        return _tail(places.log(node)) + _tail(places.keeper_log)
+        keepers = _tail(places.keeper_log)
+        return {node: _tail(places.log(node)) + keepers for node in nodes}
 
     def ssh_options(self, cluster: Cluster, node: str) -> dict[str, str]:
         allotment = Allotment.of(cluster)
