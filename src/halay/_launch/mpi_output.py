@@ -11,7 +11,7 @@ RESULT_MARK = b"\x1ehalay-result:"
 # MPICH gives up if its input gets ahead of rank 0 by more than a pipe holds. So an empty result asks for each piece.
 CALL_PIECE_BYTES = 32 * 1024
 # mpirun puts a tag before each line, and before each piece of a line that it got separately.
-_TAG = re.compile(rb"\[\d+,(\d+)\]<std(?:out|err|diag)>:")
+_TAG = re.compile(rb"\[\d+,(\d{1,9})\]<std(?:out|err|diag)>:")
 _UNFINISHED_TAG = re.compile(rb"\[(\d+(,(\d+(\](<[a-z]{0,7}>?)?)?)?)?)?\Z")
 _LONGEST_TAG = 40
 
@@ -56,11 +56,16 @@ class MpiOutput:
             self._speaker = MPIRUN
         return frames + (self._sort(MPIRUN, untagged) if untagged else [])
 
+    def _as_result(self, rank: int, line: bytes) -> Frame:
+        try:
+            return Frame(Kind.RESULT, rank, base64.b64decode(line))
+        except ValueError:  # The rank's own output has got into it.
+            return Frame(self._kind, rank, line)
+
     def _sort(self, rank: int, data: bytes) -> list[Frame]:
         if rank in self._results:
             self._results[rank] += data
-            is_whole = data.endswith(b"\n")
-            return [Frame(Kind.RESULT, rank, base64.b64decode(self._results.pop(rank)))] if is_whole else []
+            return [self._as_result(rank, bytes(self._results.pop(rank)))] if data.endswith(b"\n") else []
         text, mark, result = (self._held_of.get(rank, b"") + data).partition(RESULT_MARK)
         start = text.rfind(RESULT_MARK[:1])
         cut = start if not mark and start >= 0 and RESULT_MARK.startswith(text[start:]) else len(text)

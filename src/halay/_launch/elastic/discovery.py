@@ -45,11 +45,14 @@ class Discovery:
         if self._process is None:
             return self._start(now) if now >= self._due else None
         status = self._process.poll()
-        if status is None and now < self._due:
+        is_too_long = any(os.fstat(each).st_size > _MOST_BYTES for each in self._outputs)
+        if status is None and now < self._due and not is_too_long:
             return None
         output, errors = (os.pread(each, _MOST_BYTES, 0).decode("utf-8-sig", "replace") for each in self._outputs)
         self.close()
         self._due = now + _INTERVAL_SECONDS
+        if is_too_long:
+            return Mishap(f"printed more than {_MOST_BYTES >> 20} MiB, which is the limit.", is_lasting=True)
         if status is None:
             return Mishap(f"has not ended within {_LIMIT_SECONDS:g} s.")
         if status:
