@@ -17,6 +17,7 @@ from halay._launch.login import judge_greeting, quote_errors, split_greeting
 from halay._launch.processes import send_signal
 from halay._launch.ssh import spell_login
 from halay._launch.ways import advise_a_trial, client_environment, explain_client_failure
+from halay._linux import memfd_create
 
 DESCRIPTORS_EACH = 2
 _LAST_WORDS_SECONDS = 0.5
@@ -28,7 +29,7 @@ class ClientConnection(Connection):
     def __init__(self, destination: Destination, command: list[str], keep: Collection[int]) -> None:
         self.command = command
         self._banners = b""
-        self._errors = os.memfd_create("halay-errors")
+        self._errors = memfd_create("halay-errors")
         link, far_end = socket.socketpair()
         super().__init__(destination, link)
         with far_end:

@@ -11,6 +11,7 @@ from halay._launch.link import Kind
 from halay._launch.order import Order
 from halay._launch.processes import Spawner
 from halay._launch.relay import Relay
+from halay._linux import memfd_create
 
 
 class Starter:
@@ -21,7 +22,7 @@ class Starter:
 
     def add_to_call(self, piece: bytes) -> None:
         if self._call is None:
-            self._call = os.memfd_create("halay-call")
+            self._call = memfd_create("halay-call")
         with open(self._call, "ab", closefd=False) as file:
             file.write(piece)
 

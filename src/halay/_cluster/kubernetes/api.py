@@ -18,6 +18,7 @@ from kubernetes import client, config, stream
 
 from halay._cluster.errors import ClusterError
 from halay._cluster.kubernetes.kubeconfig import Target
+from halay._linux import memfd_create
 
 Object = dict[str, Any]
 
@@ -195,7 +196,7 @@ def _load(target: Target) -> Any:
             ) from None
         for field in ("ssl_ca_cert", "cert_file", "key_file"):
             if (path := getattr(settings, field)) and Path(path).is_relative_to(folder):
-                descriptor = os.memfd_create(field)
+                descriptor = memfd_create(field)
                 weakref.finalize(settings, os.close, descriptor)
                 os.write(descriptor, Path(path).read_bytes())
                 setattr(settings, field, f"/proc/self/fd/{descriptor}")

@@ -18,6 +18,7 @@ from halay._cluster.errors import ClusterError, NotFoundError
 from halay._cluster.local import etc, sandbox
 from halay._cluster.local.layout import Allotment, Places, number_of
 from halay._cluster.model import Cluster, Node, NodeState, Phase
+from halay._linux import pidfd_open, pidfd_send_signal
 
 _TICK_SECONDS = 0.2
 # Long enough for an elastic job to see the node leave its list, after which its slots count as new.
@@ -75,13 +76,13 @@ class Life:
                     pass_fds=[writer],
                 )
             with contextlib.suppress(ValueError, ProcessLookupError):  # It has failed already.
-                self._first_process = os.pidfd_open(json.loads(news.read())["child-pid"])
+                self._first_process = pidfd_open(json.loads(news.read())["child-pid"])
 
     def _signal(self, number: int) -> None:
         """bubblewrap passes no signal on. It ends after the node's first process, which ends after all others."""
         if self._first_process is not None:
             with contextlib.suppress(ProcessLookupError):
-                signal.pidfd_send_signal(self._first_process, number)
+                pidfd_send_signal(self._first_process, number)
 
     def _bury(self, process: subprocess.Popen[bytes]) -> None:
         self._signal(signal.SIGKILL)  # In case that it was bubblewrap that was killed.

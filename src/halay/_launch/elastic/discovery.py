@@ -13,6 +13,7 @@ from halay._launch.hosts import Host, merge, parse_host
 from halay._launch.job import LaunchError
 from halay._launch.login import quote_errors
 from halay._launch.processes import send_signal
+from halay._linux import memfd_create
 
 _INTERVAL_SECONDS = 1.0
 _LIMIT_SECONDS = 60.0
@@ -70,7 +71,7 @@ class Discovery:
 
     def _start(self, now: float) -> Mishap | None:
         try:
-            self._outputs += [os.memfd_create("halay-discovery") for _ in range(2)]
+            self._outputs += [memfd_create("halay-discovery") for _ in range(2)]
             self._process = subprocess.Popen(
                 self._command,
                 shell=True,

@@ -16,6 +16,7 @@ from halay._launch.guardian import guard
 from halay._launch.order import Order
 from halay._launch.processes import end_with_parent
 from halay._launch.relay import Relay
+from halay._linux import memfd_create
 
 _BOOTSTRAP = "import sys; sys.path.append(sys.argv[1]); from halay._launch.tasks.agent import main; main(*sys.argv[2:])"
 _LINGER_SECONDS = 30.0
@@ -32,7 +33,7 @@ class Surroundings(NamedTuple):
 
 def run_agent(link: socket.socket, surroundings: Surroundings) -> None:
     """In the task. It returns when no process of the job is left on this host."""
-    with open(os.memfd_create("halay-surroundings"), "w+") as file:
+    with open(memfd_create("halay-surroundings"), "w+") as file:
         json.dump(surroundings, file)
         file.seek(0)
         arguments = [str(Path(__file__).parents[3]), str(file.fileno()), str(os.getpid())]
