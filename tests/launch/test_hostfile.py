@@ -32,10 +32,10 @@ def test_forms(line, host):
 
 
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r", "\r\r\n"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252"])
 def test_as_editors_save_it(tmp_path, encoding, ending):
     path = tmp_path / "hosts"
-    text = SAMPLE.replace("\n", ending).replace("a slots", "a\N{NO-BREAK SPACE}slots")
+    text = SAMPLE.replace("\n", ending)
     path.write_bytes(text.encode(encoding))
     assert read_hostfile(path) == HOSTS
     path.write_bytes(f"{text}^d".encode(encoding))
@@ -43,7 +43,16 @@ def test_as_editors_save_it(tmp_path, encoding, ending):
         read_hostfile(path)
 
 
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("start", ["", "# first\n", "\n"])
+def test_a_wide_encoding_is_named(tmp_path, encoding, start):
+    (path := tmp_path / "hosts").write_text(start + SAMPLE, encoding)
+    with pytest.raises(LaunchError, match="not UTF-8 text"):
+        read_hostfile(path)
+
+
 def test_invisible_characters_are_dropped():
+    assert parse_hostfile("a\N{NO-BREAK SPACE}slots=2", "hosts") == [Host("a", 2)]
     assert parse_hostfile("\ufeffa\u200b:2\n\ufeffb\n\x1a", "hosts") == [Host("a", 2), Host("b")]
 
 
@@ -55,7 +64,7 @@ def test_invisible_characters_are_dropped():
         ("rank 0=a slot=1", "rankfile"),
         ("-v", "cannot start with -"),
         (r"{\rtf1\ansi", "plain text"),
-        *((line, "expected one HOST") for line in ("a;b", "$(a)", "`a`", "a:2,b:2", "slots=2", "a:", "nöde", "a\0")),
+        *((line, "expected one HOST") for line in ("a;b", "$(a)", "`a`", "a:2,b:2", "slots=2", "a:", "nöde")),
         *((line, "may follow the host") for line in ("a b", "a 2", "a slot=2", "a slots", "a:2 binding=core")),
         *((line, "slots must be a whole number") for line in ("a slots=0", "a:0", "a slots=-1", "a slots=", "a cpu=²")),
         ("a:2 slots=4", "both 2 and 4"),

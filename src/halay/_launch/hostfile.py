@@ -1,27 +1,21 @@
-"""Hostfiles, as they are written for Horovod, Open MPI, MPICH, DeepSpeed and PBS, and as any editor saves them."""
+"""Hostfiles, as they are written for Horovod, Open MPI, MPICH, DeepSpeed and PBS."""
 
-import codecs
 import os
 import re
 import unicodedata
+from collections import Counter
 
-from halay._launch.hosts import USER, Host, is_ipv6, parse_host
+from halay._launch.hosts import MAX_HOSTS, MAX_RANKS, USER, Host, is_ipv6, parse_host, quote
 from halay._launch.job import LaunchError
 
 _MAX_BYTES = 64 << 20
-_MAX_QUOTED = 80
+_MAX_LINES = MAX_RANKS
+_MAX_LINE_LENGTH = 4096
 _SETTINGS = {
     **dict.fromkeys(("slots", "cpu", "count"), "slots"),
     **dict.fromkeys(("max_slots", "slots_max", "max_cpu", "cpu_max", "max_count", "count_max"), "max_slots"),
     **dict.fromkeys(("user", "username", "user_name"), "user"),
     "port": "port",
-}
-# UTF-32's little-endian mark begins with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
 }
 _REFUSALS = {
     r"\^": "excluding a host with ^ is not supported. Leave the host out",
@@ -29,6 +23,7 @@ _REFUSALS = {
     r"rank \d": "this is a line of a rankfile. List each host as HOST slots=N: ranks are placed in that order",
     r"-": "a host's name cannot start with -",
     r"\{\\rtf": "the file is rich text. Save it as plain text",
+    r".*[\0\ufffd]": "the file is not UTF-8 text. Save it as UTF-8",
 }
 
 
@@ -44,38 +39,42 @@ def read_text(path: str | os.PathLike[str], role: str) -> str:
         raise LaunchError(f"cannot read {role} {os.fspath(path)}: {error.strerror}. Check the path.") from None
     if len(data) > _MAX_BYTES:
         raise LaunchError(f"{role} {os.fspath(path)} is larger than {_MAX_BYTES >> 20} MiB. Check the path.")
-    # A valid line is ASCII but for its comment and its spaces, so a wrong guess cannot change a host.
-    return data.decode(_guess_encoding(data), errors="replace")
+    # A host is ASCII, so a comment may be in any encoding.
+    return data.decode(errors="replace")
 
 
 def parse_hostfile(text: str, source: str) -> list[Host]:
     """One entry for each distinct name, user and port, with the slots of all its lines."""
+    lines = split_lines(text, source)
     slots: dict[Host, int] = {}
-    for number, raw in enumerate(re.split(r"\r*\n|[\r\x85\u2028\u2029]", text), 1):
-        if line := _without_noise(raw):
-            try:
-                host = _parse_line(line)
-            except ValueError as error:
-                quoted = line if len(line) <= _MAX_QUOTED else f"{line[:_MAX_QUOTED]}..."
-                raise LaunchError(f"{source}, line {number}: {quoted!r}: {error}.") from None
-            key = host._replace(slots=0)
-            slots[key] = slots.get(key, 0) + host.slots
+    for raw, times in Counter(lines).items():  # PBS repeats a host's line for each of its cores.
+        if not (line := _without_noise(raw)):
+            continue
+        try:
+            host = _parse_line(line)
+        except ValueError as error:
+            raise LaunchError(f"{source}, line {lines.index(raw) + 1}: {quote(line)}: {error}.") from None
+        key = host._replace(slots=0)
+        slots[key] = slots.get(key, 0) + host.slots * times
+        if len(slots) > MAX_HOSTS:
+            raise LaunchError(f"{source} has more than {MAX_HOSTS:,} hosts, which is the limit.")
     if not slots:
         raise LaunchError(f"{source} names no host. Give each host a line, as in: node1 slots=2")
     return [host._replace(slots=count) for host, count in slots.items()]
 
 
-def _guess_encoding(data: bytes) -> str:
-    for mark, encoding in _MARKS.items():
-        if data.startswith(mark):
-            return encoding
-    if b"\0" in data[:2]:
-        return "utf-16-be" if data[0] == 0 else "utf-16-le"
-    try:
-        data.decode()
-    except UnicodeDecodeError:
-        return "cp1252"
-    return "utf-8"
+def split_lines(text: str, source: str) -> list[str]:
+    """With any system's line endings, even those that were converted twice."""
+    lines = re.split(r"\r?\r?\n|[\r\x85\u2028\u2029]", text, maxsplit=_MAX_LINES)
+    if len(lines) > _MAX_LINES and lines[-1]:
+        raise LaunchError(f"{source} has more than {_MAX_LINES:,} lines, which is the limit. Check the path.")
+    for number, line in enumerate(lines, 1):
+        if len(line) > _MAX_LINE_LENGTH:
+            raise LaunchError(
+                f"{source}, line {number}: it has more than {_MAX_LINE_LENGTH:,} characters, which is the limit. "
+                "Give each host a line."
+            )
+    return lines
 
 
 def _without_noise(line: str) -> str:

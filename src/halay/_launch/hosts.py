@@ -18,10 +18,11 @@ from halay._launch.job import LaunchError
 MAX_HOSTS = 100_000
 MAX_RANKS = 1_000_000
 MAX_RANKS_ON_A_HOST = 4096  # MAX_MEMBERS in native/channel.h
+_MAX_QUOTED = 80
 
 # These become arguments of ssh and srun, and may reach a shell through the user's ProxyCommand.
-NAME = re.compile(r"\w[\w.-]*", re.ASCII)
-USER = re.compile(r"\w[\w.@-]*", re.ASCII)
+NAME = re.compile(r"\w[\w.-]{0,254}", re.ASCII)
+USER = re.compile(r"\w[\w.@-]{0,254}", re.ASCII)
 # The nodes of a local cluster share a network, and each has such an address. Systems use only 127.0.x.x for themselves.
 _OF_A_LOCAL_NODE = re.compile(r"127\.[1-9]")
 _ENTRY = re.compile(
@@ -52,7 +53,7 @@ def parse_hosts(text: str) -> list[Host]:
         if host is None or host.slots < 1:
             hint = " To use a Slurm allocation's nodes, leave the list out." if re.search(r"\w\[\d", entry) else ""
             raise LaunchError(
-                f"{entry!r} in the host list is not HOST or HOST:SLOTS with 1 or more slots, "
+                f"{quote(entry)} in the host list is not HOST or HOST:SLOTS with 1 or more slots, "
                 f"as in node1:2 or [::1]:2.{hint}"
             )
         hosts.append(host)
@@ -70,7 +71,12 @@ def parse_host(entry: str) -> Host | None:
 
 
 def is_ipv6(text: str) -> bool:
-    return bool(re.fullmatch(r"[\w.]*:[\w:.]*(%\w[\w.-]*)?", text, re.ASCII) and _as_address(text))
+    return bool(re.fullmatch(r"[\w.]*:[\w:.]*(%\w[\w.-]{0,14})?", text, re.ASCII) and _as_address(text))
+
+
+def quote(text: str) -> str:
+    """For a message about bad input, which may be of any length."""
+    return repr(text if len(text) <= _MAX_QUOTED else f"{text[:_MAX_QUOTED]}...")
 
 
 def merge(hosts: Iterable[Host]) -> list[Host]:
@@ -127,7 +133,8 @@ def is_loopback_name(name: str) -> bool:
 
 
 def _share_out(hosts: list[Host], size: int | None) -> list[tuple[Host, int]]:
-    slots = sum(host.slots for host in hosts)
+    if not (slots := sum(host.slots for host in hosts)):
+        raise LaunchError("the hosts have no slots. Give one some, as in -H localhost:2.")
     left = size or slots
     if left > slots:
         raise LaunchError(

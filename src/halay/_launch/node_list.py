@@ -4,11 +4,9 @@ import itertools
 import math
 import re
 
-from halay._launch.hosts import MAX_HOSTS, NAME
+from halay._launch.hosts import MAX_HOSTS, NAME, quote
 from halay._launch.job import LaunchError
 
-_MAX_QUOTED = 80
-_MAX_NAME = 255
 _ITEM = re.compile(r"(?:[^\s,[\]]|\[[^[\]]*\])+")
 _SPAN = re.compile(r"([0-9]{1,18})(?:-([0-9]{1,18}))?")
 _REPEAT = re.compile(r"([0-9]{1,9})(?:\(x([0-9]{1,18})\))?")
@@ -30,8 +28,8 @@ def expand_node_list(text: str) -> list[str]:
     for parts in items:
         for pieces in itertools.product(*map(_spell, parts)):
             names.append(name := "".join(pieces))
-            if len(name) > _MAX_NAME or not NAME.fullmatch(name):
-                raise _invalid(text, f"{_quote(name)} is not a host's name")
+            if not NAME.fullmatch(name):
+                raise _invalid(text, f"{quote(name)} is not a host's name")
     return names
 
 
@@ -39,7 +37,7 @@ def expand_counts(text: str) -> list[int]:
     repeats = []
     for entry in text.split(","):
         if not (match := _REPEAT.fullmatch(entry.strip())):
-            raise LaunchError(f"{_quote(text)} is not a list of counts such as 2(x3),1.")
+            raise LaunchError(f"{quote(text)} is not a list of counts such as 2(x3),1.")
         repeats.append((int(match[1]), int(match[2] or 1)))
     if sum(times for _, times in repeats) > MAX_HOSTS:
         raise _too_long(text)
@@ -53,7 +51,7 @@ def _parse_part(part: str, text: str) -> str | _Spans:
     for span in part[1:-1].split(","):
         match = _SPAN.fullmatch(span)
         if not match or int(match[2] or match[1]) < int(match[1]):
-            raise _invalid(text, f"{_quote(span)} is not a number or a rising range")
+            raise _invalid(text, f"{quote(span)} is not a number or a rising range")
         spans.append((range(int(match[1]), int(match[2] or match[1]) + 1), len(match[1])))
     return spans
 
@@ -66,13 +64,9 @@ def _spell(part: str | _Spans) -> list[str]:
     return [part] if isinstance(part, str) else [f"{n:0{width}}" for numbers, width in part for n in numbers]
 
 
-def _quote(text: str) -> str:
-    return repr(text if len(text) <= _MAX_QUOTED else f"{text[:_MAX_QUOTED]}...")
-
-
 def _invalid(text: str, reason: str) -> LaunchError:
-    return LaunchError(f"{_quote(text)} is not a node list such as node[01-04,07]: {reason}.")
+    return LaunchError(f"{quote(text)} is not a node list such as node[01-04,07]: {reason}.")
 
 
 def _too_long(text: str) -> LaunchError:
-    return LaunchError(f"{_quote(text)} stands for more than {MAX_HOSTS:,} hosts, which is the limit.")
+    return LaunchError(f"{quote(text)} stands for more than {MAX_HOSTS:,} hosts, which is the limit.")

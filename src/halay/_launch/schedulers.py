@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeVar
 
-from halay._launch.hostfile import parse_hostfile, read_text
-from halay._launch.hosts import MAX_HOSTS, NAME, Host
+from halay._launch.hostfile import parse_hostfile, read_text, split_lines
+from halay._launch.hosts import MAX_HOSTS, NAME, Host, quote
 from halay._launch.job import LaunchError
 from halay._launch.node_list import expand_counts, expand_node_list
 
@@ -49,7 +49,7 @@ def count_gpus(request: str) -> int:
     """From `4`, `a100:4`, `a100:2,v100:1` or `gpu:a100:4`."""
     counts = [entry.rpartition(":")[2] for entry in request.split(",")]
     if not all(map(_COUNT.fullmatch, counts)):
-        raise LaunchError(f"{request!r} is not a number of GPUs such as 4 or a100:4.")
+        raise LaunchError(f"{quote(request)} is not a number of GPUs such as 4 or a100:4.")
     return sum(map(int, counts))
 
 
@@ -88,9 +88,7 @@ def _read_slurm(job: _SlurmJob, resources: Mapping[str, str]) -> Allocation:
 
 
 def _tasks(job: _SlurmJob, nodes: list[str]) -> list[int]:
-    tasks = job.read("TASKS_PER_NODE", expand_counts) or (job.read("NTASKS_PER_NODE", expand_counts) or [1]) * len(
-        nodes
-    )
+    tasks = job.read("TASKS_PER_NODE", expand_counts) or [job.read("NTASKS_PER_NODE", _count_tasks) or 1] * len(nodes)
     if len(tasks) == len(nodes):
         return tasks
     # Inside a step, the variable describes that step's nodes only.
@@ -102,6 +100,12 @@ def _tasks(job: _SlurmJob, nodes: list[str]) -> list[int]:
         )
     step_tasks = dict(zip(step_nodes, tasks, strict=True))
     return [step_tasks.get(node, 1) for node in nodes]
+
+
+def _count_tasks(text: str) -> int:
+    if not _COUNT.fullmatch(text):
+        raise LaunchError(f"{quote(text)} is not a number of tasks.")
+    return int(text)
 
 
 def _gpus(job: _SlurmJob, nodes: list[str], resources: Mapping[str, str]) -> tuple[list[int], str]:
@@ -125,14 +129,15 @@ def _gpus(job: _SlurmJob, nodes: list[str], resources: Mapping[str, str]) -> tup
 
 def _read_grid_engine(path: str) -> list[Host]:
     """Each line has a host, its slots, a queue and a range of processors."""
-    lines = enumerate(read_text(path, "PE_HOSTFILE").splitlines(), 1)
-    hosts = [_counted_host(line.split()[:2], f"PE_HOSTFILE {path}, line {n}") for n, line in lines if line.strip()]
+    source = f"PE_HOSTFILE {path}"
+    lines = enumerate(split_lines(read_text(path, "PE_HOSTFILE"), source), 1)
+    hosts = [_counted_host(line.split()[:2], f"{source}, line {n}") for n, line in lines if line.strip()]
     if not hosts:
-        raise LaunchError(f"PE_HOSTFILE {path} names no host.")
+        raise LaunchError(f"{source} names no host.")
     return hosts
 
 
 def _counted_host(words: list[str], source: str) -> Host:
     if len(words) != 2 or not NAME.fullmatch(words[0]) or not _COUNT.fullmatch(words[1]) or not int(words[1]):
-        raise LaunchError(f"{source}: {' '.join(words)!r} is not a host and its number of slots.")
+        raise LaunchError(f"{source}: {quote(' '.join(words))} is not a host and its number of slots.")
     return Host(words[0], int(words[1]))
