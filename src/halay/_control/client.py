@@ -1,6 +1,7 @@
 """A rank's side of the rendezvous."""
 
 import contextlib
+import errno
 import os
 import socket
 import time
@@ -11,6 +12,7 @@ from halay._control.messages import MAX_BYTES, BadMessageError, Message, is_same
 from halay._control.patience import TICK_SECONDS, StartWatch
 from halay._control.seating import Card, Seat
 from halay._errors import HorovodInternalError
+from halay._linux import memfd_create
 
 _ANSWER_SECONDS = 5.0
 
@@ -22,7 +24,7 @@ def meet(settings: Settings, members: Sequence[int], purpose: str) -> Iterator[i
     Leaving the block waits until every member has left it, so all are attached before any goes on.
     """
     if len(members) == 1:
-        yield os.memfd_create("halay", os.MFD_CLOEXEC)
+        yield memfd_create("halay")
         return
     with _Call(settings, purpose) as call:
         call.send({"meet": list(members), "rank": settings.placement.rank, "generation": settings.generation})
@@ -94,20 +96,30 @@ class _Call(contextlib.AbstractContextManager["_Call"]):
         self._socket.close()
 
     def send(self, message: Message) -> None:
+        if len(packet := seal(message, self._settings.secret)) > MAX_BYTES:
+            raise ValueError(
+                f"{self._purpose}: the list of ranks is too long for a control message of {MAX_BYTES >> 10} KiB. "
+                "Launch only the ranks that the job needs, and call init() without comm."
+            )
         try:
-            self._socket.send(seal(message, self._settings.secret), socket.MSG_NOSIGNAL)
+            self._socket.send(packet, socket.MSG_NOSIGNAL)
         except OSError as error:
             raise self._no_launcher() from error
 
     def receive(self) -> tuple[Message, list[int]]:
         """The next message and its descriptors. The message is empty if none came within a tick."""
         try:
-            packet, descriptors, _, _ = socket.recv_fds(self._socket, MAX_BYTES + 1, 1)
-            return unseal(packet, self._settings.secret), descriptors
+            packet, descriptors, flags, _ = socket.recv_fds(self._socket, MAX_BYTES + 1, 1)
+            message = unseal(packet, self._settings.secret)
         except TimeoutError:
             return {}, []
         except (ConnectionError, BadMessageError) as error:
             raise self._no_launcher() from error
+        if flags & socket.MSG_CTRUNC:
+            raise self._out_of_files("in this rank")
+        if "file_limit" in message:
+            raise self._out_of_files(f"where this host's ranks meet, with a limit of {message['file_limit']}")
+        return message, descriptors
 
     def wait_for(self, answer: str) -> tuple[Message, list[int]]:
         watch = StartWatch(self._settings, self._purpose)
@@ -140,6 +152,9 @@ class _Call(contextlib.AbstractContextManager["_Call"]):
                 f"{self._purpose}: another process is already waiting as rank {placement.rank}. "
                 "Call init() only in the process that the launcher started, not in its children."
             )
+
+    def _out_of_files(self, where: str) -> OSError:
+        return OSError(errno.EMFILE, f"{self._purpose}: too many open files {where}. Raise `ulimit -n`.")
 
     def _no_launcher(self) -> HorovodInternalError:
         placement = self._settings.placement

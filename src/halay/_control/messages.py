@@ -7,7 +7,8 @@ import socket
 import struct
 from typing import Any
 
-MAX_BYTES = 64 * 1024
+# The longest seat fits into this, and this into a Unix socket's usual buffer.
+MAX_BYTES = 192 * 1024
 _SIGNATURE_BYTES = 32
 _LENGTH_BYTES = 4
 
@@ -24,14 +25,14 @@ def new_secret() -> str:
 
 def seal(message: Message, secret: str) -> bytes:
     body = json.dumps(message, separators=(",", ":")).encode()
-    return hmac.digest(secret.encode(), body, "sha256") + body
+    return _sign(body, secret) + body
 
 
 def unseal(packet: bytes, secret: str) -> Message:
     if len(packet) > MAX_BYTES:
         raise BadMessageError(f"a control message is longer than {MAX_BYTES} bytes")
     signature, body = packet[:_SIGNATURE_BYTES], packet[_SIGNATURE_BYTES:]
-    if not hmac.compare_digest(signature, hmac.digest(secret.encode(), body, "sha256")):
+    if not hmac.compare_digest(signature, _sign(body, secret)):
         raise BadMessageError("a control message is not signed with this job's secret")
     try:
         message = json.loads(body)
@@ -40,6 +41,10 @@ def unseal(packet: bytes, secret: str) -> Message:
     if not isinstance(message, dict):
         raise BadMessageError("a control message is not a JSON object")
     return message
+
+
+def _sign(body: bytes, secret: str) -> bytes:
+    return hmac.digest(os.fsencode(secret), body, "sha256")  # A user's HALAY_SECRET may hold any bytes.
 
 
 def frame(message: Message, secret: str) -> bytes:

@@ -1,7 +1,9 @@
 """The place where the ranks of one host meet. It runs in their agent, or in the first of them if there is none."""
 
 import contextlib
+import errno
 import os
+import resource
 import selectors
 import socket
 import threading
@@ -12,8 +14,10 @@ from dataclasses import dataclass, field
 from halay._config import RENDEZVOUS_VARIABLE, SECRET_VARIABLE, THREAD_NAME
 from halay._control.messages import MAX_BYTES, Message, is_same_user, new_secret, seal, unseal
 from halay._errors import list_ranks
+from halay._linux import memfd_create
 
 _REMEMBERED_EXITS = 256
+_REQUEST_SECONDS = 5.0
 
 
 @dataclass
@@ -46,6 +50,8 @@ class Rendezvous:
         self._listener.bind(f"\0{name}")
         self._listener.listen(socket.SOMAXCONN)
         self._stop = os.eventfd(0, os.EFD_CLOEXEC)
+        # Its place is kept for telling a caller that no descriptor is left.
+        self._spare: int | None = os.dup(self._stop)
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._listener, selectors.EVENT_READ)
         self._selector.register(self._stop, selectors.EVENT_READ)
@@ -109,6 +115,8 @@ class Rendezvous:
                 key.fileobj.close()
         self._selector.close()
         os.close(self._stop)
+        if self._spare is not None:
+            os.close(self._spare)
 
     def _serve(self) -> None:
         while True:
@@ -124,14 +132,32 @@ class Rendezvous:
     def _accept(self) -> None:
         try:
             connection, _ = self._listener.accept()
-        except OSError:  # Out of descriptors: the caller stays queued, and its own wait reports that.
-            time.sleep(0.05)
+        except OSError as error:
+            if error.errno != errno.EMFILE or not self._turn_away():
+                time.sleep(0.05)
             return
         if is_same_user(connection):
             connection.setblocking(False)
             self._selector.register(connection, selectors.EVENT_READ)
         else:
             connection.close()
+
+    def _turn_away(self) -> bool:
+        """Left in the queue, a caller would wait for ever: those that hold the descriptors are waiting for it."""
+        if self._spare is not None:
+            os.close(self._spare)
+            self._spare = None
+        try:
+            connection, _ = self._listener.accept()
+        except OSError:  # Another thread has taken the place for now.
+            return False
+        if is_same_user(connection):
+            with contextlib.suppress(OSError):
+                connection.settimeout(_REQUEST_SECONDS)
+                connection.recv(1)  # Hanging up on an unread request would lose the answer.
+                self._send(connection, _out_of_files())
+        self._spare = os.dup2(self._stop, connection.detach(), inheritable=False)
+        return True
 
     def _read(self, connection: socket.socket) -> None:
         try:
@@ -157,6 +183,8 @@ class Rendezvous:
             if self._lines.setdefault(message["rank"], connection) is not connection:
                 raise ValueError("a child of the worker has called init()")
             self._worker_on[connection] = message["rank"]
+        elif "meet" in message and (connection in self._seats or message["rank"] not in message["meet"]):
+            raise ValueError("a caller has one seat, among the members")
         elif "meet" in message and message.get("generation", 0) <= self._over["over"]:
             self._send(connection, self._over)
         elif "meet" in message:
@@ -195,15 +223,21 @@ class Rendezvous:
         meeting.arrived[rank] = connection
         self._seats[connection] = (members, rank)
         if len(meeting.arrived) == len(members):
-            self._hand_out_memory(list(meeting.arrived.values()))
+            try:
+                self._hand_out_memory(list(meeting.arrived.values()))
+            except OSError:
+                self._end(members, _out_of_files())
 
     def _hand_out_memory(self, connections: list[socket.socket]) -> None:
-        memory = os.memfd_create("halay", os.MFD_CLOEXEC)
-        for connection in connections:
-            with contextlib.suppress(OSError):
-                socket.send_fds(connection, [seal({"memory": True}, self._secret)], [memory])
-        # If this process is a member too, closing the descriptor any later would drop its sign of life.
-        os.close(memory)
+        memory = memfd_create("halay")
+        try:
+            for connection in connections:
+                # Descriptors that are on their way count against the limit too, and that error must get out.
+                with contextlib.suppress(ConnectionError):
+                    socket.send_fds(connection, [seal({"memory": True}, self._secret)], [memory])
+        finally:
+            # If this process is a member too, closing the descriptor any later would drop its sign of life.
+            os.close(memory)
         for connection in connections:
             self._send(connection, {"attach": True})
 
@@ -220,6 +254,10 @@ class Rendezvous:
     def _send(self, connection: socket.socket, message: Message) -> None:
         with contextlib.suppress(OSError):  # The hang-up is seen by the next read.
             connection.send(seal(message, self._secret), socket.MSG_NOSIGNAL)
+
+
+def _out_of_files() -> Message:
+    return {"file_limit": resource.getrlimit(resource.RLIMIT_NOFILE)[0]}
 
 
 def _has_message(connection: socket.socket) -> bool:
