@@ -39,6 +39,8 @@ def read_idx(path: Path) -> NDArray[Any]:
         raise DataError(f"{path} is truncated: its gzip stream ends early. {_FETCH_AGAIN}") from None
     except (gzip.BadGzipFile, zlib.error) as error:
         raise DataError(f"{path} is damaged ({error}). {_FETCH_AGAIN}") from None
+    except MemoryError:
+        raise DataError(f"{path} does not fit into the memory that is free. Use a smaller data set.") from None
     except OSError as error:
         raise DataError(f"{path} can't be read: {error.strerror}. Check its permissions.") from None
 

@@ -3,9 +3,11 @@
 import enum
 import functools
 import json
+import struct
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
+from halay._errors import HorovodInternalError
 from halay._request import Kind, Label, Signature
 
 # What pairs one rank's call with the others'. Barriers and joins have no label, and pair by kind.
@@ -51,7 +53,12 @@ def encode_post(announcements: Sequence[Announcement]) -> bytes:
 
 
 def decode_post(post: bytes) -> list[Announcement]:
-    return [
-        Announcement(label, _parse_signature(text), bytes.fromhex(payload), Stance(stance), refusal)
-        for label, text, payload, stance, refusal in (json.loads(post) if post else ())
-    ]
+    try:
+        return [
+            Announcement(label, _parse_signature(text), bytes.fromhex(payload), Stance(stance), refusal)
+            for label, text, payload, stance, refusal in (json.loads(post) if post else ())
+        ]
+    except (ValueError, TypeError, ArithmeticError, RecursionError, struct.error) as error:
+        raise HorovodInternalError(
+            f"Another rank's requests cannot be read ({error}). Check that every host has the same version of Halay."
+        ) from None
