@@ -68,7 +68,7 @@ def tear(*paths):
     on_rank_0(lambda: [os.truncate(path, 100) for path in paths])
 
 
-def commits_in(folder, pattern="*"):
+def commits_in(folder, pattern="state*"):
     return sorted(int(path.name.split("-")[1].removeprefix("commit")) for path in folder.glob(pattern))
 
 
@@ -146,7 +146,7 @@ def test_training_goes_on_during_a_write_and_does_not_change_it(tmp_path):
     with new_job(tmp_path, seconds=0), mock.patch.object(checkpoint_file, "write", write_late):
         train(counter())
     assert commits_in(tmp_path) == [1, 4]
-    on_rank_0(lambda: max(tmp_path.iterdir()).unlink())
+    on_rank_0(lambda: max(tmp_path.glob("state*")).unlink())
     with new_job(tmp_path):
         assert count(state := counter(), 0) == 1
     assert state.weights.tolist() == [1] * 3
@@ -154,13 +154,13 @@ def test_training_goes_on_during_a_write_and_does_not_change_it(tmp_path):
 
 @pytest.mark.ranks(2)
 def test_the_interval_is_kept(tmp_path):
-    state, close = counter(), checkpoints.Checkpoints.close
+    state, finish = counter(), checkpoints.Checkpoints._finish_writing
     clock = mock.Mock(monotonic=lambda: 10.0 * state.step)
     offer = checkpoints.Checkpoints.offer
     with (
         new_job(tmp_path, seconds=30),
         mock.patch.object(checkpoints, "time", clock),
-        mock.patch.object(checkpoints.Checkpoints, "offer", lambda self, commit: (offer(self, commit), close(self))),
+        mock.patch.object(checkpoints.Checkpoints, "offer", lambda self, commit: (offer(self, commit), finish(self))),
     ):
         count(state, 8)
     assert commits_in(tmp_path) == [3, 6, 8]
@@ -184,7 +184,7 @@ def test_a_job_never_starts_afresh_over_damaged_checkpoints(tmp_path):
     for _ in range(2):
         with new_job(tmp_path), pytest.raises(RuntimeError, match="Every checkpoint is damaged"):
             count(counter(), 3)
-    assert sorted(tmp_path.iterdir()) == paths
+    assert sorted(tmp_path.glob("state*")) == paths
 
 
 @pytest.mark.ranks(2)
@@ -194,7 +194,7 @@ def test_a_newer_version_is_refused_and_left_alone(tmp_path):
         paths = leave_checkpoints(tmp_path, 2)
     with new_job(tmp_path), pytest.raises(RuntimeError, match=r"format version 2.*Upgrade Halay"):
         count(counter(), 3)
-    assert sorted(tmp_path.iterdir()) == paths
+    assert sorted(tmp_path.glob("state*")) == paths
 
 
 @pytest.mark.ranks(2)

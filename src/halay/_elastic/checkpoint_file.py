@@ -82,8 +82,13 @@ def _scan(path: Path, keeps: bool) -> list[Block]:
         if version > VERSION:
             raise NewerVersionError(f"has format version {version}, and this Halay reads versions up to {VERSION}")
         (count,) = _NUMBER.unpack(take(_NUMBER.size).data)
-        lengths = take(count * _NUMBER.size).view("<u8").tolist()
-        sections = [take(length) for length in lengths if keeps]
+        lengths = take(count * _NUMBER.size).view("<u8")
+        # Before any section is read, so that a damaged count costs neither time nor memory.
+        if (total := lengths.sum(dtype=float)) > left:
+            raise DamagedError("is cut short")
+        if total < left or not count:
+            raise DamagedError("holds more than its sections")
+        sections = [take(int(length)) for length in lengths] if keeps else []
         while left > 0:
             take(min(left, _CHUNK_BYTES))
         if file.read() != digest.digest():

@@ -8,6 +8,7 @@ import contextlib
 import os
 import re
 import secrets
+import stat
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
@@ -48,8 +49,8 @@ class Folder:
         for path in self.path.iterdir():
             if match := re.fullmatch(rf"{self._prefix}(\d+)-\w+{re.escape(suffix)}", path.name):
                 with contextlib.suppress(FileNotFoundError):
-                    status = path.stat()
-                    found.append(Entry(int(match[1]), status.st_mtime_ns, path.name, status.st_size))
+                    if stat.S_ISREG((status := path.stat()).st_mode):  # Opening a pipe would wait for ever.
+                        found.append(Entry(int(match[1]), status.st_mtime_ns, path.name, status.st_size))
         return sorted(found, reverse=True)
 
     def add(self, commit: int, packed: Packed) -> None:

@@ -1,5 +1,6 @@
 """Brings one state's commits to disk, and back."""
 
+import errno
 import threading
 import time
 from collections.abc import Callable
@@ -8,12 +9,13 @@ from dataclasses import dataclass
 from halay._api.objects import allgather_object
 from halay._config import THREAD_NAME, Checkpointing
 from halay._elastic import checkpoint_contents, checkpoint_file, packing
+from halay._elastic.checkpoint_claim import Claim
 from halay._elastic.checkpoint_file import DamagedError, NewerVersionError
 from halay._elastic.checkpoint_folder import Entry, Folder
 from halay._elastic.packing import Packed
 from halay._elastic.state import State
 from halay._errors import notice
-from halay._runtime import current
+from halay._runtime import current, membership
 
 _CALL = "resuming from --checkpoint-dir"
 _AFRESH = "To start afresh, give --checkpoint-dir another folder."
@@ -42,6 +44,7 @@ class Checkpoints:
         is_new = "_checkpoint_progress" not in vars(state)
         self._progress: _Progress = _Progress(time.monotonic()) if is_new else vars(state)["_checkpoint_progress"]
         self._folder = Folder(settings.folder, state._number)
+        self._claim = Claim(settings.folder, state._number)
         if is_new:
             self._probe()
             vars(state)["_checkpoint_progress"] = self._progress
@@ -49,13 +52,14 @@ class Checkpoints:
     def resume(self) -> int | None:
         """Every rank calls it. Load the newest whole checkpoint into rank 0's state, and return its commit's number."""
         rank = current.require_session().placement.rank
+        self._refuse_second_job(rank)
         damaged: dict[Entry, str] = {}
         for entry, (holder, host) in self._survey():
             where = f"{self._folder.path / entry.name} on {host}"
             packed, damage, refusal = self._read(entry) if rank == holder else (None, "", "")
             damage, refusal = allgather_object((damage, refusal), _CALL)[holder]
             if refusal:
-                raise CheckpointError(f"The checkpoint {where} {refusal} {_AFRESH}")
+                raise CheckpointError(f"The checkpoint {where} {refusal}")
             if damage:
                 damaged[entry] = f"{where} {damage}"
                 continue
@@ -71,20 +75,37 @@ class Checkpoints:
 
     def offer(self, commit: int) -> None:
         """On rank 0, after each commit. If the interval has passed, write it in the background."""
+        self._claim.keep()
         is_busy = self._writer is not None and self._writer.is_alive()
         if commit > 0 and not is_busy and time.monotonic() - self._progress.last_began >= self._seconds:
             self._start_writing(commit)
 
     def write(self, commit: int) -> None:
         """On any one rank, with or without a session: have the last commit on disk before returning."""
-        self.close()
+        self._finish_writing()
         if commit != self._progress.written:
             self._progress.is_failing = False  # This one may be the last, so its failure is news.
             self._start_writing(commit)
-            self.close()
+            self._finish_writing()
 
     def close(self) -> None:
-        """Wait for a write that is under way."""
+        """It waits for a write that is under way."""
+        self._finish_writing()
+        self._claim.release()
+
+    def _refuse_second_job(self, rank: int) -> None:
+        member, is_free = membership.of_this_process(), True
+        if rank != 0:
+            self._claim.release()
+        elif not (member and member.has_come_late):  # Its own job's last rank 0 may live on, on a host that is cut off.
+            is_free = self._claim.take_first()
+        if not allgather_object(is_free, _CALL)[0]:
+            raise CheckpointError(
+                f"Another job is using --checkpoint-dir {self._folder.path}. Give each job its own folder. "
+                f"If that job's host has been lost, delete {self._claim.path}."
+            )
+
+    def _finish_writing(self) -> None:
         if self._writer is not None:
             self._writer.join()
             self._writer = None
@@ -95,7 +116,9 @@ class Checkpoints:
         except OSError as error:
             text = f"--checkpoint-dir {self._folder.path} is not writable: {error}."
             if self._state._number == 1 and not current.require_session().is_aside:
-                raise CheckpointError(f"{text} Name a folder that every host can write to.") from None
+                raise CheckpointError(
+                    f"{text} Name a folder that has room, and that every host can write to."
+                ) from None
             notice(text)  # A job that has trained for a while is worth more than its checkpoints.
 
     def _start_writing(self, commit: int) -> None:
@@ -143,10 +166,14 @@ class Checkpoints:
         except DamagedError as error:
             return None, str(error), ""
         except NewerVersionError as error:
-            return None, "", f"{error}. Upgrade Halay to resume."
+            return None, "", f"{error}. Upgrade Halay to resume. {_AFRESH}"
         except PermissionError:
-            return None, "", "belongs to a user who does not let this one read it."
+            return None, "", f"belongs to a user who does not let this one read it. {_AFRESH}"
+        except MemoryError:
+            return None, "", "does not fit into memory. Check the limits that `ulimit -a` shows, or the container's."
         except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):  # The file may well be whole.
+                return None, "", f"cannot be read ({error.strerror}). Check the limits that `ulimit -a` shows."
             return None, f"cannot be read ({error.strerror})", ""
 
     def _load(self, packed: Packed) -> str | None:
