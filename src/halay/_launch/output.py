@@ -14,14 +14,14 @@ from typing import TYPE_CHECKING, TextIO
 
 from halay._config import COLLECTED_VARIABLE, read_timing
 from halay._errors import notice
-from halay._launch.job import Job, LaunchError
+from halay._launch.job import Job
 from halay._launch.lines import Log, Screen
 from halay._launch.link import MPIRUN, Kind
+from halay._launch.output_files import STREAM_NAMES, OutputFiles
 
 if TYPE_CHECKING:
     from halay._launch.collector import Collector
 
-_STREAMS = {Kind.STDOUT: "stdout", Kind.STDERR: "stderr"}
 _BLOCKED_CHECK_MILLISECONDS = 200
 
 
@@ -35,16 +35,13 @@ class Output:
             self.collector = collector.Collector(job, read_timing(job.environment))
         self._timestamps = job.timestamps
         self._is_one_program = job.is_one_program
-        self._folder = Path(job.output_folder).absolute() if job.output_folder else None
-        self._digits = len(str(max(1, len(job.placements)) - 1))
-        self._files: dict[tuple[Kind, int], tuple[Path, Log]] = {}
-        self._ranks_with_files: set[int] = set()
-        for rank in range(max(1, len(job.placements))):
-            self._create_files(rank)
         stdout = _Console(sys.stdout if out is None else out, sys.__stdout__)
         stderr = _Console(sys.stderr if errors is None else errors, sys.__stderr__)
         # Two streams into one terminal or file must be merged as one, or their lines could mix.
         self._consoles = {Kind.STDOUT: stdout, Kind.STDERR: stdout if stdout.is_same_as(stderr) else stderr}
+        self._files: OutputFiles | None = None
+        if job.output_folder:
+            self._files = OutputFiles(Path(job.output_folder).absolute(), max(1, len(job.placements)))
 
     @property
     def reader_left(self) -> bool:
@@ -56,20 +53,10 @@ class Output:
 
     def write(self, kind: Kind, rank: int, data: bytes) -> None:
         speaker = "mpirun" if rank == MPIRUN else rank
-        prefix = f"{time.asctime() if self._timestamps else ''}[{speaker}]<{_STREAMS[kind]}>:".encode()
-        if rank != MPIRUN:
-            try:
-                self._create_files(rank)  # For a newcomer to an elastic job.
-            except LaunchError as error:
-                self.say(f"{error} The job goes on without that file.")
-        if (kind, rank) in self._files:
-            path, log = self._files[kind, rank]
-            try:  # Opened for each write, so that the number of ranks is not bound by the descriptor limit.
-                with path.open("ab") as file:
-                    file.write(log.feed(rank, prefix, data))
-            except OSError as error:
-                del self._files[kind, rank]
-                self.say(f"cannot write {path}: {error.strerror}. The job goes on, and that file ends here.")
+        prefix = f"{time.asctime() if self._timestamps else ''}[{speaker}]<{STREAM_NAMES[kind]}>:".encode()
+        if self._files and rank != MPIRUN:
+            for problem in self._files.write(kind, rank, prefix, data):
+                self.say(problem)
         if self._is_one_program and rank != MPIRUN:
             if rank != 0:
                 return
@@ -83,24 +70,8 @@ class Output:
     def announce_restart(self, text: str) -> None:
         """The files go on, so each gets the line too."""
         self.say(text)
-        for path, _ in self._files.values():
-            with contextlib.suppress(OSError), path.open("ab") as file:  # The next output reports it.
-                file.write(f"halay: {text}\n".encode())
-
-    def _create_files(self, rank: int) -> None:
-        if self._folder is None or rank in self._ranks_with_files:
-            return
-        self._ranks_with_files.add(rank)
-        folder = self._folder / f"rank.{rank:0{self._digits}}"
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            for kind, name in _STREAMS.items():
-                (folder / name).write_bytes(b"")
-                self._files[kind, rank] = (folder / name, Log())
-        except OSError as error:
-            raise LaunchError(
-                f"cannot create {error.filename}: {error.strerror}. --output-filename takes a writable folder."
-            ) from None
+        if self._files:
+            self._files.add_to_all(f"halay: {text}\n".encode())
 
 
 class _Console:

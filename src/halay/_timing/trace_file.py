@@ -35,7 +35,9 @@ class TraceFile:
             if not stat.S_ISREG(os.fstat(self._file).st_mode):
                 raise OSError(0, "It is not a regular file")
             with self._writing():
-                if not ((is_continued or self._has_other_writers()) and self._read_origin()):
+                if is_shared := not is_continued and self._has_other_writers():
+                    notice(f"another job is writing to {path}, so their calls will mix. Give each its own timeline.")
+                if not ((is_continued or is_shared) and self._read_origin()):
                     header = {"ph": "M", "pid": 0, "name": "timeline", "args": {_ORIGIN: round(origin * 1e6)}}
                     os.ftruncate(self._file, 0)
                     self._write(b"[\n" + json.dumps(header).encode() + _END, 0)
@@ -43,7 +45,7 @@ class TraceFile:
         except OSError as error:
             raise ValueError(
                 f"cannot write the timeline to {path} on {os.uname().nodename}: {error.strerror}. "
-                "Name a file in a folder that exists there, and that you may write to."
+                "Name a file in a folder that exists there and has room, and that you may write to."
             ) from None
 
     def add(self, lines: bytes) -> None:
