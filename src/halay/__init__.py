@@ -1,4 +1,4 @@
-"""Distributed training with Horovod's API. Import a binding: `halay.torch` or `halay.numpy`."""
+"""Distributed training with Horovod's API. Import a binding: `halay.torch`, `tensorflow`, `keras`, `jax` or `numpy`."""
 
 from halay._coexistence import warn_if_horovod_is_installed as _warn_if_horovod_is_installed
 from halay._version import VERSION as __version__
@@ -19,4 +19,5 @@ else:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
+del TYPE_CHECKING
 _warn_if_horovod_is_installed()

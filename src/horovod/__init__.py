@@ -1,12 +1,20 @@
-"""Horovod's import names for Halay. Everything here is an object of `halay`."""
-
-from typing import TYPE_CHECKING
+"""Horovod's import names for Halay."""
 
 from halay import __version__
 
 __all__ = ["__version__", "run"]
 
+TYPE_CHECKING = False
 if TYPE_CHECKING:
     from halay import run
 else:
-    from halay import __getattr__  # noqa: F401
+
+    def __getattr__(name: str) -> object:
+        if name == "run":
+            from halay import run
+
+            return run
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+del TYPE_CHECKING

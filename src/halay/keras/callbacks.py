@@ -1,9 +1,12 @@
 """Horovod's callbacks for fit()."""
 
-from typing import Any
-
-from halay._keras import callbacks as _shared
-from halay.keras._backend import backend as _backend
+from halay.keras._callbacks import (
+    BestModelCheckpoint,
+    BroadcastGlobalVariablesCallback,
+    LearningRateScheduleCallback,
+    LearningRateWarmupCallback,
+    MetricAverageCallback,
+)
 
 __all__ = [
     "BestModelCheckpoint",
@@ -12,38 +15,3 @@ __all__ = [
     "LearningRateWarmupCallback",
     "MetricAverageCallback",
 ]
-
-
-class _Callback(_backend.keras.callbacks.Callback):  # type: ignore[name-defined]
-    _backend = _backend
-
-
-class BroadcastGlobalVariablesCallback(_shared.BroadcastGlobalVariables, _Callback):
-    __doc__ = _shared.BroadcastGlobalVariables.__doc__
-
-
-class MetricAverageCallback(_shared.MetricAverage, _Callback):
-    __doc__ = _shared.MetricAverage.__doc__
-
-
-class LearningRateScheduleCallback(_shared.LearningRateSchedule, _Callback):
-    __doc__ = _shared.LearningRateSchedule.__doc__
-
-
-class LearningRateWarmupCallback(_shared.LearningRateWarmup, _Callback):
-    __doc__ = _shared.LearningRateWarmup.__doc__
-
-
-class BestModelCheckpoint(_shared.BestCheckpoint, _backend.keras.callbacks.ModelCheckpoint):  # type: ignore[name-defined]
-    __doc__ = _shared.BestCheckpoint.__doc__
-
-    def __init__(
-        self,
-        monitor: str = "val_loss",
-        verbose: int = 0,
-        mode: str = "auto",
-        save_freq: str | int = "epoch",
-        *,
-        filepath: Any = None,
-    ) -> None:
-        super().__init__(monitor, verbose, False, mode, save_freq, filepath=filepath)

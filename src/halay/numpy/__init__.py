@@ -1,21 +1,35 @@
 """Horovod's collectives on NumPy arrays."""
 
+# ruff: noqa: F403, F405
+
 from halay._importing import without_collections as _without_collections
 
 with _without_collections():
-    from halay._api.basics import *  # noqa: F403
+    from halay._api.basics import *
     from halay._api.blocking import Blocking as _Blocking
-    from halay._api.handles import poll as poll
-    from halay._api.handles import synchronize as synchronize
+    from halay._api.handles import poll, synchronize
     from halay._api.messages import Messages as _Messages
-    from halay._api.objects import allgather_object as allgather_object
-    from halay._api.objects import broadcast_object as broadcast_object
+    from halay._api.objects import allgather_object, broadcast_object
     from halay._api.reductions import Reductions as _Reductions
     from halay._api.rooted import Rooted as _Rooted
     from halay._api.transfers import Transfers as _Transfers
-    from halay.numpy import elastic as elastic
+    from halay.numpy import elastic
     from halay.numpy._arrays import ArrayAdapter as _ArrayAdapter
-    from halay.numpy._compression import Compression as Compression
+    from halay.numpy._compression import Compression
+
+__all__ = [
+    "Adasum", "Average", "Compression", "HorovodInternalError", "Max", "Min", "MismatchError", "ProcessSet", "Product",
+    "Sum", "add_process_set", "allgather", "allgather_async", "allgather_object", "allreduce", "allreduce_",
+    "allreduce_async", "allreduce_async_", "alltoall", "alltoall_async", "barrier", "broadcast", "broadcast_",
+    "broadcast_async", "broadcast_async_", "broadcast_object", "ccl_built", "cross_rank", "cross_size", "cuda_built",
+    "ddl_built", "elastic", "gather", "gather_async", "global_process_set", "gloo_built", "gloo_enabled",
+    "grouped_allgather", "grouped_allgather_async", "grouped_allreduce", "grouped_allreduce_",
+    "grouped_allreduce_async", "grouped_allreduce_async_", "grouped_reducescatter", "grouped_reducescatter_async",
+    "init", "is_homogeneous", "is_initialized", "join", "local_rank", "local_size", "mpi_built", "mpi_enabled",
+    "mpi_threads_supported", "nccl_built", "poll", "rank", "recv", "recv_async", "reduce", "reduce_async",
+    "reducescatter", "reducescatter_async", "remove_process_set", "rocm_built", "scatter", "scatter_async", "send",
+    "send_async", "shutdown", "size", "start_timeline", "stop_timeline", "synchronize",
+]  # fmt: skip
 
 _blocking = _Blocking(_ArrayAdapter())
 

@@ -1,12 +1,5 @@
 """What a rank can ask about its Spark task."""
 
-import os
-
-from halay.spark._executor import GPUS_VARIABLE
+from halay.spark._task import get_available_devices
 
 __all__ = ["get_available_devices"]
-
-
-def get_available_devices() -> list[str]:
-    """The addresses of the GPUs that Spark has given to this rank's task."""
-    return [address for address in os.environ.get(GPUS_VARIABLE, "").split(",") if address]

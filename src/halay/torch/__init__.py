@@ -1,29 +1,43 @@
 """Horovod's PyTorch API."""
 
+# ruff: noqa: F403, F405
+
 from halay.torch._compat import runs_eagerly as _runs_eagerly  # isort: skip (it checks for torch)
 
 from halay._importing import without_collections as _without_collections
 
 with _without_collections():
-    from halay._api.basics import *  # noqa: F403
-    from halay._api.handles import poll as poll
-    from halay._api.handles import synchronize as synchronize
+    from halay._api.basics import *
+    from halay._api.handles import poll, synchronize
     from halay._api.messages import Messages as _Messages
-    from halay._api.objects import allgather_object as allgather_object
-    from halay._api.objects import broadcast_object as broadcast_object
+    from halay._api.objects import allgather_object, broadcast_object
     from halay._api.reductions import Reductions as _Reductions
     from halay._api.rooted import Rooted as _Rooted
     from halay._api.transfers import Transfers as _Transfers
     from halay._torch_backend import register as _register_backend
-    from halay.torch import elastic as elastic
+    from halay.torch import elastic
     from halay.torch._autograd import differentiable as _differentiable
-    from halay.torch._broadcast_state import broadcast_optimizer_state as broadcast_optimizer_state
-    from halay.torch._broadcast_state import broadcast_parameters as broadcast_parameters
-    from halay.torch._compression import Compression as Compression
-    from halay.torch._optimizer import DistributedOptimizer as DistributedOptimizer
-    from halay.torch._reducer import join as join
-    from halay.torch._sparse import sparse_allreduce_async as sparse_allreduce_async
-    from halay.torch._sync_batch_norm import SyncBatchNorm as SyncBatchNorm
+    from halay.torch._broadcast_state import broadcast_optimizer_state, broadcast_parameters
+    from halay.torch._compression import Compression
+    from halay.torch._optimizer import DistributedOptimizer
+    from halay.torch._reducer import join
+    from halay.torch._sparse import sparse_allreduce_async
+    from halay.torch._sync_batch_norm import SyncBatchNorm
+
+__all__ = [
+    "Adasum", "Average", "Compression", "DistributedOptimizer", "HorovodInternalError", "Max", "Min", "MismatchError",
+    "ProcessSet", "Product", "Sum", "SyncBatchNorm", "add_process_set", "allgather", "allgather_async",
+    "allgather_object", "allreduce", "allreduce_", "allreduce_async", "allreduce_async_", "alltoall", "alltoall_async",
+    "barrier", "broadcast", "broadcast_", "broadcast_async", "broadcast_async_", "broadcast_object",
+    "broadcast_optimizer_state", "broadcast_parameters", "ccl_built", "cross_rank", "cross_size", "cuda_built",
+    "ddl_built", "elastic", "gather", "gather_async", "global_process_set", "gloo_built", "gloo_enabled",
+    "grouped_allgather", "grouped_allgather_async", "grouped_allreduce", "grouped_allreduce_",
+    "grouped_allreduce_async", "grouped_allreduce_async_", "grouped_reducescatter", "grouped_reducescatter_async",
+    "init", "is_homogeneous", "is_initialized", "join", "local_rank", "local_size", "mpi_built", "mpi_enabled",
+    "mpi_threads_supported", "nccl_built", "poll", "rank", "recv", "recv_async", "reduce", "reduce_async",
+    "reducescatter", "reducescatter_async", "remove_process_set", "rocm_built", "scatter", "scatter_async", "send",
+    "send_async", "shutdown", "size", "sparse_allreduce_async", "start_timeline", "stop_timeline", "synchronize",
+]  # fmt: skip
 
 _register_backend()  # `import torch` has, unless it is old or told not to load extensions.
 
@@ -77,6 +91,6 @@ for _function in (
     ),
     *(allgather_object, broadcast_object, broadcast_optimizer_state, broadcast_parameters, sparse_allreduce_async),
     type(_differentiable).allreduce_one,
-    *(barrier, join, poll, synchronize),  # noqa: F405
+    *(barrier, join, poll, synchronize),
 ):
     _runs_eagerly(_function)

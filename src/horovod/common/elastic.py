@@ -1,2 +1,4 @@
-from halay._elastic.object_state import ObjectState as ObjectState
-from halay._elastic.state import State as State
+from halay._elastic.object_state import ObjectState
+from halay._elastic.state import State
+
+__all__ = ["ObjectState", "State"]

@@ -1,2 +1,3 @@
-from halay._errors import HorovodInternalError as HorovodInternalError
-from halay._errors import HostsUpdatedInterrupt as HostsUpdatedInterrupt
+from halay._errors import HorovodInternalError, HostsUpdatedInterrupt
+
+__all__ = ["HorovodInternalError", "HostsUpdatedInterrupt"]

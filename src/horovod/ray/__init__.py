@@ -1,3 +1,2 @@
-from halay.ray import BaseHorovodWorker, ElasticRayExecutor, RayExecutor
-
-__all__ = ["BaseHorovodWorker", "ElasticRayExecutor", "RayExecutor"]
+from halay.ray import *  # noqa: F403
+from halay.ray import __all__ as __all__

@@ -1,1 +1,3 @@
-from halay.ray import ElasticRayExecutor as ElasticRayExecutor
+from halay.ray import ElasticRayExecutor
+
+__all__ = ["ElasticRayExecutor"]

@@ -1,2 +1,2 @@
-from halay.ray.ray_logger import configure as configure
-from halay.ray.ray_logger import log as log
+from halay.ray.ray_logger import *  # noqa: F403
+from halay.ray.ray_logger import __all__ as __all__

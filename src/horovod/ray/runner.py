@@ -1,2 +1,4 @@
-from halay.ray import RayExecutor as RayExecutor
-from halay.ray._settings import MiniSettings as MiniSettings
+from halay.ray import RayExecutor
+from halay.ray._settings import MiniSettings
+
+__all__ = ["MiniSettings", "RayExecutor"]

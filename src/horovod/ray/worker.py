@@ -1,1 +1,3 @@
-from halay.ray import BaseHorovodWorker as BaseHorovodWorker
+from halay.ray import BaseHorovodWorker
+
+__all__ = ["BaseHorovodWorker"]

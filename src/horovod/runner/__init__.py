@@ -1,1 +1,3 @@
-from halay import run as run
+from halay import run
+
+__all__ = ["run"]

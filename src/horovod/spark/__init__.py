@@ -1,3 +1,2 @@
-from halay.spark import run, run_elastic
-
-__all__ = ["run", "run_elastic"]
+from halay.spark import *  # noqa: F403
+from halay.spark import __all__ as __all__

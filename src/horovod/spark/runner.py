@@ -1,2 +1,2 @@
-from halay.spark import run as run
-from halay.spark import run_elastic as run_elastic
+from halay.spark import *  # noqa: F403
+from halay.spark import __all__ as __all__

@@ -1,1 +1,2 @@
-from halay.spark.task import get_available_devices as get_available_devices
+from halay.spark.task import *  # noqa: F403
+from halay.spark.task import __all__ as __all__

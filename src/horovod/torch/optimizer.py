@@ -1,1 +1,3 @@
-from halay.torch import DistributedOptimizer as DistributedOptimizer
+from halay.torch import DistributedOptimizer
+
+__all__ = ["DistributedOptimizer"]

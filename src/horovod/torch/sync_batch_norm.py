@@ -1,1 +1,3 @@
-from halay.torch import SyncBatchNorm as SyncBatchNorm
+from halay.torch import SyncBatchNorm
+
+__all__ = ["SyncBatchNorm"]

@@ -14,7 +14,7 @@ from halay.torch.elastic._parts import (
     StateDictPart,
     TorchPart,
 )
-from halay.torch.elastic.sampler import ElasticSampler
+from halay.torch.elastic._sampler import ElasticSampler
 
 
 class StateHandler:

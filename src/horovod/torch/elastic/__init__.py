@@ -1,3 +1,3 @@
 from halay.torch.elastic import *  # noqa: F403
-from horovod.torch.elastic import sampler as sampler
-from horovod.torch.elastic import state as state
+from halay.torch.elastic import __all__ as __all__
+from horovod.torch.elastic import sampler, state  # noqa: F401

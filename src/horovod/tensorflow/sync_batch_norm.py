@@ -1,0 +1,3 @@
+from halay.tensorflow import SyncBatchNormalization
+
+__all__ = ["SyncBatchNormalization"]
