@@ -170,7 +170,7 @@ def read_settings(environment: Mapping[str, str] = os.environ, *, has_communicat
         placement=_read_placement(environment, launcher),
         rendezvous=environment[RENDEZVOUS_VARIABLE] if is_ours else None,
         secret=environment.get(SECRET_VARIABLE, ""),
-        secret_file=Path(environment.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "halay", "secret"),
+        secret_file=read_state_folder(environment) / "secret",
         start=Patience(stall.warn_after, _seconds(environment, "HOROVOD_START_TIMEOUT", start_seconds)),
         stall=stall,
         kernels=environment.get("HALAY_KERNELS") or None,
@@ -188,6 +188,12 @@ def read_settings(environment: Mapping[str, str] = os.environ, *, has_communicat
         worker=int(environment[WORKER_VARIABLE]) if is_ours and environment.get(WORKER_VARIABLE) else None,
         timing=read_timing(environment),
     )
+
+
+def read_state_folder(environment: Mapping[str, str] = os.environ) -> Path:
+    """XDG's rule: a relative path is ignored."""
+    state = environment.get("XDG_STATE_HOME", "")
+    return Path(state if os.path.isabs(state) else os.path.expanduser("~/.local/state"), "halay")
 
 
 def read_timing(environment: Mapping[str, str]) -> Timing:
