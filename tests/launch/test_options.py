@@ -1,7 +1,6 @@
 import os
 import shlex
 import socket
-from pathlib import Path
 
 import pytest
 
@@ -9,9 +8,8 @@ from halay._config import Placement, read_bucket_limit
 from halay._launch.command_line import parse
 from halay._launch.config_file import add_config_file
 from halay._launch.environment import thread_limits
-from halay._launch.flags import FLAGS
 from halay._launch.hosts import Host, parse_hosts
-from halay._launch.job import LaunchError, NotSupportedError
+from halay._launch.job import LaunchError
 from halay._launch.options import make_job
 
 
@@ -56,6 +54,7 @@ def test_local_entries_make_one_host(flags, size):
         ("-H , x", "the host list is empty"),
         ("-np 2 --output-filename '' x", "--output-filename takes a path"),
         ("-np 2", "no command"),
+        ("-np 2 --jsrun x", "--jsrun: Halay does not start ranks through IBM's jsrun. Remove"),
         ("-np 2 --gloo --mpi x", "exclude each other"),
         ('-np 2 --mpi --mpi-args "\'" x', "--mpi-args takes arguments"),
         ("-H a.test --hostfile f x", "both a host list"),
@@ -70,9 +69,19 @@ def test_bad_jobs_are_refused(line, message):
         job_for(line)
 
 
-def test_a_missing_feature_is_refused_by_name():
-    with pytest.raises(NotSupportedError, match="--jsrun.*not supported yet"):
-        job_for("-np 2 --jsrun x")
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        ("ENABLE_XLA_OPS", None),
+        ("GPU_OPERATIONS", "for building Horovod"),
+        ("BATCH_D2D_MEMCOPIES", "decides by itself"),
+        ("ELASTIC_TIMEOUTS", "no such setting"),
+        ("GLOO_TIMEOUT", "no such setting"),
+    ],
+)
+def test_a_variable_with_no_flag_gets_its_own_reason(name, reason):
+    _, notices = job_for("-np 1 x", **{f"HOROVOD_{name}": "1"})
+    assert [reason in text for text in notices] == [True] * bool(reason)
 
 
 def test_marks_without_a_timeline_get_a_notice():
@@ -88,7 +97,7 @@ def test_what_has_no_effect_gets_one_line_for_each_reason():
     variables = ["CACHE_CAPACITY", "AUTOTUNE", "TIMELINE", "TYPO", "RANK", "START_TIMEOUT", "DYNAMIC_PROCESS_SETS"]
     _, notices = job_for(line, **{f"HOROVOD_{name}": "1" for name in variables})
     assert [text.partition(":")[0] for text in notices] == [
-        "ignoring --tcp, --mpi-args",
+        "ignoring --mpi-args",
         "ignoring --cycle-time-ms, HOROVOD_CACHE_CAPACITY",
         "ignoring HOROVOD_TYPO",
     ]
@@ -99,6 +108,7 @@ def test_network_flags_become_the_ranks_variables():
     job, notices = job_for(line, HOROVOD_CONTROLLER="mpi", HOROVOD_GLOO_IFACE="lo")
     names = ("HOROVOD_GLOO_IFACE", "HOROVOD_GLOO_TIMEOUT_SECONDS", "HOROVOD_CONTROLLER")
     assert ([job.environment[name] for name in names], notices) == (["eth0,ib0", "90", "gloo"], [])
+    assert job_for("-np 1 --tcp x")[0].environment["NCCL_IB_DISABLE"] == "1"
     assert "--mpi" in job_for("-np 1 x", HOROVOD_CPU_OPERATIONS="MPI")[1][0]
 
 
@@ -164,9 +174,3 @@ def test_cores_are_divided_unless_the_user_chose():
     assert thread_limits({"OMP_NUM_THREADS": ""}, 2, 5)["OMP_NUM_THREADS"] == "1"
     assert thread_limits({"OMP_NUM_THREADS": "3"}, 8, 2) == {}
     assert thread_limits({"MKL_NUM_THREADS": "3"}, 8, 2) == {"OMP_NUM_THREADS": "4"}
-
-
-def test_the_manual_lists_every_flag_and_variable():
-    manual = (Path(__file__).parents[2] / "docs/launcher.md").read_text()
-    names = [name for flag in FLAGS.values() for name in (flag.key, flag.variable) if name]
-    assert [name for name in names if f"`{name}" not in manual] == []

@@ -1,5 +1,6 @@
 """Every flag and `HOROVOD_*` variable of Horovod's launcher, and what becomes of it here."""
 
+import fnmatch
 import math
 import re
 import shlex
@@ -44,7 +45,7 @@ class Flag(NamedTuple):
     config: str = ""  # Its place in a --config-file.
     off: str = ""  # The names that turn a switch off.
     ignored: str = ""  # Why it has no effect.
-    refused: str = ""  # What is not supported yet, and what to do.
+    refused: str = ""  # Why a job cannot have it, and what to do.
 
     @property
     def key(self) -> str:
@@ -60,7 +61,10 @@ class Choice(NamedTuple):
 
 Choices = dict[str, Choice]
 
-_JSRUN = "starting ranks through jsrun is not supported yet. Remove it: LSF's hosts are reached through SSH."
+_JSRUN = (
+    "Halay does not start ranks through IBM's jsrun. Remove the flag, and it reaches the hosts through SSH. "
+    "LSF's slots count cores, so name the hosts with -H or --hostfile to get one rank for each GPU."
+)
 _OWN_CHOICE = "Halay decides by itself how the ranks exchange data"
 _NO_TUNING = "Halay has no cycle or cache, and sizes its buckets without a search"
 _NO_LOG = "Halay prints only warnings and errors"
@@ -153,18 +157,17 @@ _FLAGS = (
 # fmt: on
 FLAGS = {flag.key: flag for flag in _FLAGS}
 
-# Variables with no flag, by how their names begin. An empty reason means that the variable gets its way.
-_OTHER_VARIABLES = {
-    "HOROVOD_DYNAMIC_PROCESS_SETS": "",
-    "HOROVOD_ELASTIC": "",
-    "HOROVOD_CONTROLLER": "",
-    "HOROVOD_CPU_OPERATIONS": "",
-    "HOROVOD_WITH": "Halay is compiled against no framework",
-    "HOROVOD_GPU": _OWN_CHOICE,
-    "HOROVOD_GLOO": _OWN_CHOICE,
-    "HOROVOD_MPI": _OWN_CHOICE,
-    "HOROVOD_NCCL": _OWN_CHOICE,
-    "HOROVOD_CCL": _OWN_CHOICE,
+# The rest of Horovod's variables, as patterns. An empty reason means that the variable gets its way.
+OTHER_VARIABLES = {
+    "": """HOROVOD_CONTROLLER HOROVOD_CPU_OPERATIONS HOROVOD_DYNAMIC_PROCESS_SETS HOROVOD_ENABLE_XLA_OPS HOROVOD_ELASTIC
+        HOROVOD_SPARK_START_TIMEOUT""",
+    "it is for building Horovod, and Halay is compiled against no framework": """HOROVOD_WITH_* HOROVOD_WITHOUT_*
+        HOROVOD_BUILD_* HOROVOD_GPU HOROVOD_GPU_* HOROVOD_NCCL_* HOROVOD_CUDA_* HOROVOD_ROCM_* HOROVOD_CMAKE
+        HOROVOD_DEBUG HOROVOD_ALLOW_MIXED_GPU_IMPL""",
+    _OWN_CHOICE: """HOROVOD_GLOO_RENDEZVOUS_* HOROVOD_CCL_* HOROVOD_ADASUM_MPI_CHUNK_SIZE HOROVOD_BATCH_D2D_MEMCOPIES
+        HOROVOD_DISABLE_GROUP_FUSION HOROVOD_ENABLE_ASYNC_COMPLETION""",
+    "Halay writes no NVTX ranges": "HOROVOD_DISABLE_NVTX_RANGES",
+    "Halay has no Spark estimators": "HOROVOD_SPARK_USE_LOCAL_RANK_GPU_INDEX",
 }
 
 
@@ -172,9 +175,9 @@ def why_variable_is_ignored(name: str) -> str:
     """The reason that a `HOROVOD_*` variable has no effect, or "" if it has one."""
     for flag in _FLAGS:
         if flag.variable == name:
-            return flag.ignored or flag.refused.partition(". ")[0]
-    for beginning, reason in _OTHER_VARIABLES.items():
-        if name.startswith(beginning):
+            return flag.ignored
+    for reason, patterns in OTHER_VARIABLES.items():
+        if any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns.split()):
             return reason
     return "Halay has no such setting"
 

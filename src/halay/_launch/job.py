@@ -15,10 +15,6 @@ class LaunchError(ValueError):
     """The job cannot start as it was asked for. The text names the cause and the fix."""
 
 
-class NotSupportedError(LaunchError, NotImplementedError):
-    """The job asks for a feature of Horovod that Halay does not have yet."""
-
-
 class Way(enum.StrEnum):
     """How an agent gets to its host. The value names the process that the switchboard starts."""
 

@@ -25,14 +25,14 @@ from halay._launch.briefing import working_folder
 from halay._launch.elastic.terms import following_the_cluster, is_elastic
 from halay._launch.flags import FLAGS, Choices, why_variable_is_ignored
 from halay._launch.hosts import is_loopback_name
-from halay._launch.job import Job, LaunchError, MpiOptions, NotSupportedError, Route, VisibleDevices
+from halay._launch.job import Job, LaunchError, MpiOptions, Route, VisibleDevices
 from halay._launch.routing import EXAMPLE, lay_out
 from halay._launch.torchrun import is_set_for_each_rank, job_variables, without_outer_job
 
 _GRACE_SECONDS = 3.0
 # Time to reach the next commit, and to write it.
 _SAVING_GRACE_SECONDS = 60.0
-_MPI_FLAGS = ("--mpi-args", "--binding-args", "--tcp")
+_MPI_FLAGS = ("--mpi-args", "--binding-args")
 _ELASTIC_FLAGS = ("--elastic-timeout", "--reset-limit", "--blacklist-cooldown-range")
 _TRANSPORT_VARIABLES = ("HOROVOD_CONTROLLER", "HOROVOD_CPU_OPERATIONS")
 
@@ -40,8 +40,8 @@ _TRANSPORT_VARIABLES = ("HOROVOD_CONTROLLER", "HOROVOD_CPU_OPERATIONS")
 def make_job(choices: Choices, command: list[str], inherited: Mapping[str, str]) -> tuple[Job, list[str]]:
     """The job, and a notice for each reason that something the user set has no effect."""
     for key, choice in choices.items():
-        if FLAGS[key].refused and choice.value is not False:
-            raise NotSupportedError(f"{choice.spelling}: {FLAGS[key].refused}")
+        if FLAGS[key].refused:
+            raise LaunchError(f"{choice.spelling}: {FLAGS[key].refused}")
     values = {key: choice.value for key, choice in choices.items()}
     max_restarts = values.get("--max-restarts", 0)
     if max_restarts and is_elastic(values):
@@ -121,9 +121,11 @@ def _variables_for(choices: Choices) -> dict[str, str]:
             variables[flag.variable] = os.path.join(working_folder(), os.path.expanduser(choice.value))
         elif key == "--fusion-threshold-mb":
             variables[flag.variable] = str(choice.value << 20)
+        elif key == "--tcp":
+            variables["NCCL_IB_DISABLE"] = "1"
         elif key == "--timeline-filename":
             variables[flag.variable] = choice.value
-        elif flag.variable and not flag.ignored and not flag.refused:
+        elif flag.variable and not flag.ignored:
             variables[flag.variable] = str(choice.value).removesuffix(".0")
     return variables
 
