@@ -21,6 +21,8 @@ from halay._bench.run import run
 from halay._bench.sizes import parse_size
 from halay._bench.startup import FRAMEWORKS
 from halay._bench.training import MODELS
+from halay._cli.arguments import Parser, at_least
+from halay._cli.printing import print_result
 from halay._errors import notice
 from halay._launch.job import LaunchError
 
@@ -40,7 +42,7 @@ _HOST_FLAGS = {
 
 
 def main(arguments: list[str]) -> int:
-    parser = _parser()
+    parser = make_parser()
     options = parser.parse_args(arguments)
     flags = [
         word for key, flag in _HOST_FLAGS.items() if (value := getattr(options, key)) for word in (flag, str(value))
@@ -80,11 +82,11 @@ def main(arguments: list[str]) -> int:
         )
     with _signals_unwind():
         results = run(plan)
-    print(as_text(results))
+    code = print_result(f"{as_text(results)}\n")  # The files are written even if nobody reads this.
     is_written = _write(options.json, "--json", partial(_write_json, results))
     is_written &= _write(options.plot, "--plot", partial(_write_plot, results))
     named_but_absent = {absence.key for absence in results.absent} & {*named_peers, *options.parts}
-    return int(bool(results.all_failures() or named_but_absent or not results.has_figures() or not is_written))
+    return code or int(bool(results.all_failures() or named_but_absent or not results.has_figures() or not is_written))
 
 
 def _write(path: Path | None, flag: str, write: Callable[[Path], bool]) -> bool:
@@ -128,43 +130,41 @@ def _signals_unwind() -> Iterator[None]:
             signal.signal(each, handler)
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+def make_parser() -> Parser:
+    parser = Parser(
         prog="halay bench",
-        description="Measure Halay beside Gloo, MPI, Horovod, tf.distribute and torchrun. Lists take commas.",
+        usage="%(prog)s [FLAG ...]",
+        description="Measure Halay beside its peers. Lists take commas.",
+        example="halay bench --parts allreduce,collectives --sizes 4,1MiB --repeats 3",
     )
 
     def add(flag: str, metavar: str, parse: Callable[[str], object], default: str | None, text: str) -> None:
-        text += " (default: %(default)s)" if default else ""
-        parser.add_argument(flag, metavar=metavar, type=parse, default=default, help=text)
+        text += " (%(default)s)" if default else ""
+        group.add_argument(flag, metavar=metavar, type=parse, default=default, help=text)
 
-    parser.add_argument(
-        "-np",
-        "--num-proc",
-        dest="ranks",
-        metavar="N",
-        type=_at_least(2),
-        help="ranks (default: 2, or all the slots of the hosts)",
-    )
-    hosts = parser.add_argument_group("hosts, as for halay run (default: the scheduler's allocation, or this machine)")
-    hosts.add_argument("-H", "--hosts", metavar="LIST", help="hosts and their slots, as in a:2,b:2")
-    hosts.add_argument("--hostfile", metavar="FILE", help="the same from a file")
-    hosts.add_argument("-p", "--ssh-port", metavar="N", help="port of the SSH servers")
-    hosts.add_argument("-i", "--ssh-identity-file", metavar="FILE", help="private key to log in with")
-    hosts.add_argument("--network-interface", metavar="LIST", help="use these interfaces")
+    group = parser.add_argument_group("what to measure")
     add("--parts", "LIST", _some_of((*PARTS, "all")), "allreduce,training", f"{', '.join(PARTS)} or all")
-    add("--peers", "LIST", _some_of((*PEERS, "none")), None, f"{', '.join(PEERS)} or none (default: all found)")
-    add("--horovod", "PYTHON", _program, None, "the Python of an environment that has real Horovod and PyTorch")
-    add("--sizes", "LIST", _sizes, None, f"bytes in a collective (default: {_SIZES}; less the last on hosts)")
-    add("--link-sizes", "LIST", _sizes, "4,1MiB,64MiB", "bytes in an allreduce of the part hosts")
-    add("--link-mbit", "N", _at_least(1), "1000", "the rate of its link, in Mbit/s")
-    add("--models", "LIST", _some_of(MODELS), ",".join(MODELS), "models to train")
+    add("--peers", "LIST", _some_of((*PEERS, "none")), None, f"{', '.join(PEERS)} or none (all found)")
+    add("--horovod", "PYTHON", _program, None, "the Python of an environment with real Horovod")
+    add("--sizes", "LIST", _sizes, None, "bytes in a collective (from 4 to 128MiB)")
+    add("--models", "LIST", _some_of(MODELS), ",".join(MODELS), "to train")
     add("--frameworks", "LIST", _some_of(FRAMEWORKS), "torch,numpy", f"for startup, of {', '.join(FRAMEWORKS)}")
-    add("--repeats", "N", _at_least(1), "7", "turns that each contestant gets at each size and model")
-    add("--turn-seconds", "SECONDS", _seconds, "0.2", "about how long a turn's timed part lasts")
-    add("--timeout", "SECONDS", _seconds, "120", "how long a contestant may take to start, or for a turn")
-    add("--json", "FILE", _writable, None, "also write the results, with every repeat, to this file")
-    add("--plot", "FILE", _plottable, None, "also draw the results in this .svg or .png file")
+    add("--link-sizes", "LIST", _sizes, "4,1MiB,64MiB", "bytes in the part hosts")
+    add("--link-mbit", "N", at_least(1), "1000", "the rate of its link, in Mbit/s")
+    group = parser.add_argument_group("where, as for halay run")
+    group.add_argument("-np", "--num-proc", dest="ranks", metavar="N", type=at_least(2), help="ranks (2, or the slots)")
+    group.add_argument("-H", "--hosts", metavar="LIST", help="hosts and their slots, as in a:2,b:2")
+    group.add_argument("--hostfile", metavar="FILE", help="the same from a file")
+    group.add_argument("-p", "--ssh-port", metavar="N", help="port of the SSH servers")
+    group.add_argument("-i", "--ssh-identity-file", metavar="FILE", help="private key to log in with")
+    group.add_argument("--network-interface", metavar="LIST", help="use these interfaces")
+    group = parser.add_argument_group("for how long")
+    add("--repeats", "N", at_least(1), "7", "turns for each contestant and size")
+    add("--turn-seconds", "S", _seconds, "0.2", "about how long a turn is timed")
+    add("--timeout", "S", _seconds, "120", "the limit for a start or a turn")
+    group = parser.add_argument_group("results")
+    add("--json", "FILE", _writable, None, "also write them, with every repeat")
+    add("--plot", "FILE", _plottable, None, "also draw them, in a .svg or .png file")
     return parser
 
 
@@ -174,15 +174,6 @@ def _some_of(choices: Sequence[str]) -> Callable[[str], list[str]]:
         if unknown := [word for word in chosen if word not in choices]:
             raise argparse.ArgumentTypeError(f"{unknown[0]!r} is not one of {', '.join(choices)}")
         return chosen
-
-    return parse
-
-
-def _at_least(least: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if not text.isdecimal() or int(text) < least:
-            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of {least} or more")
-        return int(text)
 
     return parse
 

@@ -3,39 +3,59 @@
 import argparse
 from typing import Any
 
+from halay._cli.arguments import Parser
 from halay._cluster.frameworks import FRAMEWORKS
 from halay._cluster.provider import PROVIDERS
 from halay._cluster.request import DEFAULT_TARGET, Request
 
-_EXAMPLE = """\
-example:
-  halay cluster create demo --nodes 2 --mount .
-  halay cluster exec demo -- horovodrun -np 2 --hostfile /etc/mpi/hostfile python train.py
-  halay cluster delete demo"""
+_EXAMPLES = {
+    "create": "halay cluster create demo --nodes 2 --mount .",
+    "list": "halay cluster list --json",
+    "show": "halay cluster show demo",
+    "scale": "halay cluster scale demo --nodes 4",
+    "exec": "halay cluster exec demo -- horovodrun --hostfile /etc/mpi/hostfile python train.py",
+    "ssh": "halay cluster ssh demo --node 1",
+    "logs": "halay cluster logs demo",
+    "stop": "halay cluster stop demo",
+    "start": "halay cluster start demo",
+    "delete": "halay cluster delete demo",
+    "images": "halay cluster images --framework horovod",
+}
 _FRAMEWORKS = ", ".join(FRAMEWORKS)
 _PROVIDERS = " or ".join(PROVIDERS)
 
 
 def parse(arguments: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        prog="halay cluster",
-        description="Make clusters of nodes, on this machine or on Kubernetes, and run commands in them.",
-        epilog=_EXAMPLE,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    actions = parser.add_subparsers(dest="action", metavar="ACTION", required=True)
+    has_command = arguments[:1] in (["exec"], ["ssh"]) and "--" in arguments
+    end = arguments.index("--") if has_command else len(arguments)
+    options, unknown = make_parser().parse_known_args(arguments[:end])
+    options.command = arguments[end + 1 :]
+    if options.action == "exec" and (unknown or not options.command):
+        options.refuse("put the command after --")
+    if unknown:
+        options.refuse(f"unrecognized arguments: {' '.join(unknown)}")
+    return options
 
-    def add(
-        action: str, summary: str, *, named: bool = True, lists: bool = False, **more: Any
-    ) -> argparse.ArgumentParser:
-        own = actions.add_parser(action, help=summary, description=f"{summary[0].upper()}{summary[1:]}.", **more)
+
+def make_parser() -> Parser:
+    parser = Parser(
+        prog="halay cluster",
+        description="Make clusters, on this machine or on Kubernetes, and run commands in them.",
+        example="\n".join(_EXAMPLES[action] for action in ("create", "exec", "delete")),
+    )
+    actions = parser.add_subparsers(dest="action", title="actions", metavar="ACTION", required=True)
+
+    def add(action: str, summary: str, *, named: bool = True, lists: bool = False, **more: Any) -> Parser:
+        description = f"{summary[0].upper()}{summary[1:]}."
+        own = actions.add_parser(action, help=summary, description=description, example=_EXAMPLES[action], **more)
+        own.set_defaults(refuse=own.error)
         if named:
             own.add_argument("name", metavar="NAME")
         if lists:
             own.add_argument("--json", action="store_true", help="print one JSON object")
         return own
 
-    _add_request(add("create", "make a cluster, and wait until it runs", lists=True))
+    _add_request(add("create", "make a cluster, and wait until it runs", lists=True, usage="%(prog)s NAME [FLAG ...]"))
     add("list", "list your clusters", named=False, lists=True)
     add("show", "show a cluster and its nodes", lists=True)
     scale = add("scale", "add or remove workers", lists=True)
@@ -54,23 +74,14 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     delete.add_argument("-y", "--yes", action="store_true", help="do not ask")
     delete.add_argument("--force", action="store_true", help="forget it even if its nodes cannot be removed")
     _add_catalogue(add("images", "list the catalogue of images, or change it", named=False, lists=True))
-
-    has_command = arguments[:1] in (["exec"], ["ssh"]) and "--" in arguments
-    end = arguments.index("--") if has_command else len(arguments)
-    options, unknown = parser.parse_known_args(arguments[:end])
-    options.command = arguments[end + 1 :]
-    if options.action == "exec" and (unknown or not options.command):
-        run.error("put the command after --")
-    if unknown:
-        actions.choices[options.action].error(f"unrecognized arguments: {' '.join(unknown)}")
-    return options
+    return parser
 
 
 def _add_request(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--nodes", type=int, metavar="N", help=f"with the launcher ({Request.nodes})")
-    add("--framework", type=str.lower, help=f"{_FRAMEWORKS} ({Request.framework})")
-    add("--provider", help=f"{_PROVIDERS} ({Request.provider})")
+    add("--framework", type=str.lower, metavar="NAME", help=f"{_FRAMEWORKS} ({Request.framework})")
+    add("--provider", metavar="NAME", help=f"{_PROVIDERS} ({Request.provider})")
     add("--image", help="a name from `halay cluster images`, or a location (one that has the framework)")
     add("--dry-run", action="store_true", help="print the manifests or commands, and make nothing")
     add = parser.add_argument_group("each node").add_argument
@@ -93,8 +104,8 @@ def _add_request(parser: argparse.ArgumentParser) -> None:
 def _add_catalogue(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--framework", type=str.lower, default="", help=f"only those that have it: {_FRAMEWORKS}")
     parser.add_argument("--provider", default="", help=f"only those for it: {_PROVIDERS}")
-    changes = parser.add_subparsers(dest="change", metavar="CHANGE")
-    add = changes.add_parser("add", help="add an image")
+    changes = parser.add_subparsers(dest="change", title="changes", metavar="CHANGE")
+    add = changes.add_parser("add", help="add an image", example="halay cluster images add mine ~/venvs/torch")
     add.add_argument("name", metavar="NAME")
     add.add_argument("location", metavar="LOCATION", help="a Python environment, a root folder, or a container image")
     add.add_argument("--provider", default="local", help=f"{_PROVIDERS} (local)")
@@ -106,4 +117,5 @@ def _add_catalogue(parser: argparse.ArgumentParser) -> None:
         default=[],
         help="one that it has (local: those found; kubernetes: all)",
     )
-    changes.add_parser("remove", help="remove one from the catalogue").add_argument("name", metavar="NAME")
+    remove = changes.add_parser("remove", help="remove one", example="halay cluster images remove mine")
+    remove.add_argument("name", metavar="NAME")

@@ -9,6 +9,8 @@ import re
 import signal
 import socket
 
+from halay._cli.arguments import Parser
+from halay._cli.printing import print_result
 from halay._cluster.errors import ClusterError
 from halay._cluster.operations import explained_os_errors
 from halay._console.credentials import load_token
@@ -18,7 +20,7 @@ _DEFAULT_PORT = 8780
 
 
 def main(arguments: list[str]) -> int:
-    options = _parse(arguments)
+    options = make_parser().parse_args(arguments)
     try:
         for package in ("fastapi", "uvicorn"):
             if importlib.util.find_spec(package) is None:
@@ -39,7 +41,9 @@ def main(arguments: list[str]) -> int:
             f"with it a shell as you. It is safer to leave out --host, and use `ssh -L {port}:127.0.0.1:{port}`."
         )
     url = f"http://{f'[{name}]' if ':' in name else name}:{port}/#token={token}"
-    print(f"Halay's console is at\n\n    {url}\n\nCtrl-C ends it. Clusters and their jobs go on.", flush=True)
+    if code := print_result(f"Halay's console is at\n\n    {url}\n\nCtrl-C ends it. Clusters and their jobs go on.\n"):
+        listener.close()
+        return code
     try:
         serve(listener, token, [name, *options.allow_host])
     except KeyboardInterrupt:
@@ -48,9 +52,11 @@ def main(arguments: list[str]) -> int:
     return 0
 
 
-def _parse(arguments: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        prog="halay console", description="Serve a web page and an HTTP API for your clusters and their jobs."
+def make_parser() -> Parser:
+    parser = Parser(
+        prog="halay console",
+        description="Serve a web page and an HTTP API for your clusters and their jobs.",
+        example="halay console --port 9000",
     )
     add = parser.add_argument
     add("--host", type=_name, default="127.0.0.1", metavar="ADDRESS", help="to listen on (%(default)s)")
@@ -63,7 +69,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
         metavar="NAME",
         help="a further name under which browsers reach the console, such as a proxy's",
     )
-    return parser.parse_args(arguments)
+    return parser
 
 
 def _name(text: str) -> str:

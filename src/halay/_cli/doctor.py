@@ -4,6 +4,7 @@ import os
 import sys
 from typing import Any
 
+from halay._cli.printing import print_result
 from halay._config import Settings, read_settings
 from halay._doctor.chart import Expectations
 from halay._doctor.checkup import examine
@@ -24,20 +25,22 @@ usage: halay doctor [HOSTS] [SCRIPT] [FLAG ...]
 Check each host's login, Python, packages, files, GPUs and network, and say how
 to fix each problem. The exit code is 1 if a host is not ready.
 
-    halay doctor node1:2,node2:2 train.py
-
-  HOSTS, -H HOSTS           as for horovodrun (default: the scheduler's
-                            allocation, or else this machine)
+what to check:
+  HOSTS, -H HOSTS           as for halay run (the scheduler's, or this machine)
   --hostfile FILE           read the hosts from a file
+  -np N                     only the hosts that N ranks would fill
   SCRIPT                    a file that must be the same on every host; its
                             name ends in .py or .sh, or has a /
-  -np N                     check only the hosts that N ranks would fill
-  -p, --ssh-port PORT
-  -i, --ssh-identity-file FILE
-  --network-interface NAMES test these interfaces only
-  --start-timeout S         how long a login may take"""
-_FLAGS = ("--hosts", "--hostfile", "--num-proc", "--ssh-port", "--ssh-identity-file", "--help")
+how to reach them:
+  -p PORT, -i KEY_FILE      how to log in with SSH
+  --network-interface LIST  test these interfaces only
+  --start-timeout S         how long a login may take
+
+example:
+  halay doctor node1:2,node2:2 train.py
+"""
 _FLAGS_WITH_VARIABLES = ("--network-interfaces", "--start-timeout")
+KEYS = ("--hosts", "--hostfile", "--num-proc", "--ssh-port", "--ssh-identity-file", "--help", *_FLAGS_WITH_VARIABLES)
 _LOCAL_START_SECONDS = 120.0
 
 
@@ -45,8 +48,7 @@ def main(arguments: list[str]) -> int:
     try:
         flags, script = _read_arguments(arguments)
         if "--help" in flags:
-            print(_HELP)
-            return 0
+            return print_result(_HELP)
         given = {FLAGS[key].variable: str(flags[key]) for key in _FLAGS_WITH_VARIABLES if key in flags}
         settings = _read_settings(given)
         route = _find_route(flags, {**os.environ, **given}, settings)
@@ -58,8 +60,7 @@ def main(arguments: list[str]) -> int:
     expected = Expectations(sys.executable, folder, script, digest, settings.interfaces)
     charts = examine(route, expected)
     diagnose(charts, expected)
-    print(render(charts))
-    return 1 if count_unfit(charts) else 0
+    return print_result(f"{render(charts)}\n") or int(count_unfit(charts) > 0)
 
 
 def _read_arguments(arguments: list[str]) -> tuple[dict[str, Any], str | None]:
@@ -68,7 +69,7 @@ def _read_arguments(arguments: list[str]) -> tuple[dict[str, Any], str | None]:
     while arguments:
         choices, arguments = parse(arguments)
         for key, choice in choices.items():
-            if key not in _FLAGS + _FLAGS_WITH_VARIABLES:
+            if key not in KEYS:
                 raise LaunchError(f"{choice.spelling} is not a flag of halay doctor. See `halay doctor --help`.")
             flags[key] = choice.value
         words += arguments[:1]

@@ -1,12 +1,12 @@
 """`halay status`."""
 
-import argparse
 import json
 import os
 import shlex
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
+from halay._cli.arguments import Parser
 from halay._cli.printing import print_result
 from halay._diagnosis import desk
 from halay._diagnosis.account import Account, JobAccount, State
@@ -20,13 +20,18 @@ _COMMAND_CHARACTERS = 100
 _JOBS_AT_ONCE = 64
 
 
-def main(arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser(
+def make_parser() -> Parser:
+    parser = Parser(
         prog="halay status",
-        description="Show your jobs that have a launcher or a rank on this host, and what each rank is doing.",
+        description="Show what each rank is doing, in your jobs with a launcher or a rank here.",
+        example="halay status --json",
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object, with each rank's stack")
-    wants_json = parser.parse_args(arguments).json
+    return parser
+
+
+def main(arguments: list[str]) -> int:
+    wants_json = make_parser().parse_args(arguments).json
     jobs = find_jobs()
     if wants_json:
         text = json.dumps({"jobs": [_as_json(job) for job in jobs]}, indent=2)
