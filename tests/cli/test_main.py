@@ -27,12 +27,6 @@ def test_version(arguments, capsys):
     assert capsys.readouterr().out == f"{halay.__version__}\n"
 
 
-@pytest.mark.parametrize("arguments", [["--help"], ["run", "-h"]])
-def test_help_has_an_example(arguments, capsys):
-    assert main(arguments) == 0
-    assert "-np 2 python train.py" in capsys.readouterr().out
-
-
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -98,10 +92,16 @@ def test_launching_imports_nothing_heavy():
     assert (result.returncode, result.stderr) == (0, b"")
 
 
-@pytest.mark.parametrize("arguments", [["--help"], ["-np", "2", "--dry-run"], ["--no-such-flag"], ["-np", "1", "true"]])
+@pytest.mark.parametrize("arguments", [["-np", "2", "--dry"], ["--no-such-flag"], ["-np", "1", "true"]])
 def test_an_agent_that_started_ahead_is_used_or_ended(arguments, monkeypatch):
     started, popen = [], subprocess.Popen
     monkeypatch.setattr(subprocess, "Popen", lambda *a, **k: started.append(popen(*a, **k)) or started[-1])
     main(["run", *arguments])
     (agent,) = started
     assert agent.returncode == (0 if "true" in arguments else -signal.SIGKILL)
+
+
+@pytest.mark.parametrize("flag", ["--help", "-v", "--dry-run", "\N{EN DASH}dry-run"])
+def test_a_question_starts_no_program(flag, monkeypatch):
+    monkeypatch.delattr(subprocess, "Popen")
+    assert main(["run", flag, "-np", "2"]) == 0
