@@ -1,5 +1,6 @@
 """Each command's help, and what it does when its output goes nowhere."""
 
+import errno
 import os
 import shlex
 import subprocess
@@ -82,3 +83,14 @@ def test_a_full_disk_is_reported(tmp_path):
     with open("/dev/full", "wb") as full:
         result = halay("run -np 2 --dry-run", full, tmp_path)
     assert (result.returncode, result.stderr) == (1, "halay: cannot write the output: No space left on device.\n")
+
+
+def test_a_failed_write_leaves_the_older_results(tmp_path):
+    def fill_the_disk(draft):
+        draft.write_text("half")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    path = tmp_path / "b.json"
+    assert bench._write(path, "--json", lambda draft: bool(draft.write_text("older")))
+    assert not bench._write(path, "--json", fill_the_disk)
+    assert (list(tmp_path.iterdir()), path.read_text()) == ([path], "older")

@@ -80,8 +80,12 @@ def main(arguments: list[str]) -> int:
             f"the largest collective needs {memory_needed(plan) >> 20:,} MiB, which is more memory than there is. "
             "Choose smaller --sizes or --link-sizes, or fewer ranks"
         )
-    with _signals_unwind():
-        results = run(plan)
+    try:
+        with _signals_unwind():
+            results = run(plan)
+    except OSError as error:
+        notice(f"the benchmark cannot go on: {error}. It needs some room in TMPDIR: check that, and `ulimit -a`.")
+        return 1
     code = print_result(f"{as_text(results)}\n")  # The files are written even if nobody reads this.
     is_written = _write(options.json, "--json", partial(_write_json, results))
     is_written &= _write(options.plot, "--plot", partial(_write_plot, results))
@@ -90,11 +94,32 @@ def main(arguments: list[str]) -> int:
 
 
 def _write(path: Path | None, flag: str, write: Callable[[Path], bool]) -> bool:
+    if path is None:
+        return True
     try:
-        return path is None or write(path)
+        with _draft_of(path) as draft:
+            if not (is_written := write(draft)):
+                notice(f"{path} is not written, because the run has nothing to compare. See what it names above.")
+            elif draft != path:
+                draft.replace(path.resolve())
+            return is_written
     except OSError as error:
         notice(f"can't write {path}: {error.strerror}. Give {flag} another path.")
         return False
+
+
+@contextlib.contextmanager
+def _draft_of(path: Path) -> Iterator[Path]:
+    """Where to write, so that a full disk leaves the older file whole. A device or a pipe is written in place."""
+    target = path.resolve()
+    if (path.exists() and not path.is_file()) or path.is_relative_to("/dev") or not os.access(target.parent, os.W_OK):
+        yield path
+        return
+    draft = target.with_name(f".{os.getpid()}-{path.name}")
+    try:
+        yield draft
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def _write_json(results: Results, path: Path) -> bool:
@@ -105,9 +130,7 @@ def _write_json(results: Results, path: Path) -> bool:
 def _write_plot(results: Results, path: Path) -> bool:
     from halay._bench.plot import write_plot
 
-    if not (is_drawn := write_plot(results, path)):
-        notice(f"{path} is not written, because the run has nothing to compare. See what it names above.")
-    return is_drawn
+    return write_plot(results, path)
 
 
 @contextlib.contextmanager
