@@ -91,8 +91,8 @@ def _ssh(options: argparse.Namespace) -> NoReturn:
 def _logs(options: argparse.Namespace) -> str:
     if options.node:
         return operations.log(options.name, options.node)
-    nodes = operations.show(options.name).cluster.spec.node_names
-    return "".join(f"[{node}] {line}\n" for node in nodes for line in operations.log(options.name, node).splitlines())
+    logs = operations.all_logs(options.name)
+    return "".join(f"[{node}] {line}\n" for node, text in logs.items() for line in text.splitlines())
 
 
 def _images(options: argparse.Namespace) -> str:

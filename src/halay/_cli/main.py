@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import gc
 import importlib
+import os
 import signal
 import sys
 
@@ -12,6 +13,8 @@ from halay._errors import notice
 from halay._launch.agent_process import head_start
 from halay._version import VERSION
 
+# With fewer, even imports fail.
+_FEWEST_FILES = 16
 # Each is a module of this package.
 COMMANDS = ("run", "status", "doctor", "cluster", "console", "demo", "bench")
 _HELP = """\
@@ -45,6 +48,9 @@ def main(arguments: list[str] | None = None) -> int:
         if name:
             notice(f"{name!r} is not a command.")
         print(_HELP, end="", file=sys.stderr)
+        return 2
+    if 0 <= (limit := os.sysconf("SC_OPEN_MAX")) < _FEWEST_FILES:
+        notice(f"the limit of {limit} open files is too low for any command. Raise it with `ulimit -n 1024`.")
         return 2
     if name == "run":
         atexit.register(gc.freeze)  # Or the interpreter would go over every object several times before it ends.

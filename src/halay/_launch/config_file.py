@@ -14,7 +14,7 @@ _MOST_BYTES = 64 * 1024
 
 
 class _Loader(yaml.SafeLoader):
-    def compose_node(self, parent: Any, index: Any) -> yaml.Node | None:
+    def compose_node(self, parent: Any, index: Any) -> Any:
         """A few lines of aliases of aliases could stand for billions of values."""
         is_alias = self.check_event(yaml.AliasEvent)
         if isinstance(node := super().compose_node(parent, index), yaml.CollectionNode) and is_alias:

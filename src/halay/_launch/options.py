@@ -23,13 +23,13 @@ from halay._config import (
 from halay._launch import plain
 from halay._launch.briefing import working_folder
 from halay._launch.elastic.terms import following_the_cluster, is_elastic
+from halay._launch.ending import GRACE_SECONDS
 from halay._launch.flags import FLAGS, Choices, why_variable_is_ignored
 from halay._launch.hosts import is_loopback_name
 from halay._launch.job import Job, LaunchError, MpiOptions, Route, VisibleDevices
 from halay._launch.routing import EXAMPLE, lay_out
 from halay._launch.torchrun import is_set_for_each_rank, job_variables, without_outer_job
 
-_GRACE_SECONDS = 3.0
 # Time to reach the next commit, and to write it.
 _SAVING_GRACE_SECONDS = 60.0
 _MPI_FLAGS = ("--mpi-args", "--binding-args")
@@ -75,7 +75,7 @@ def make_job(choices: Choices, command: list[str], inherited: Mapping[str, str])
         command,
         placements,
         environment,
-        grace_seconds=values.get("--grace-seconds", _SAVING_GRACE_SECONDS if is_saving else _GRACE_SECONDS),
+        grace_seconds=values.get("--grace-seconds", _SAVING_GRACE_SECONDS if is_saving else GRACE_SECONDS),
         output_folder=values.get("--output-filename"),
         timestamps=values.get("--prefix-output-with-timestamp", False),
         verbose=values.get("--verbose", False),
