@@ -166,6 +166,14 @@ static bool sleep_until(Channel *channel, Condition is_met, Bell *bell, Wait *wa
     }
 }
 
+int reserve_pages(int memory, size_t bytes) {
+    int error;
+    do
+        error = posix_fallocate(memory, 0, (off_t)bytes);
+    while (error == EINTR);
+    return error;
+}
+
 int channel_attach(Channel *channel, int memory, int rank, int size) {
     size_t capacity = smaller((size_t)size * LANE_BYTES, MAX_CAPACITY);
     if (capacity < MIN_CAPACITY)
@@ -173,11 +181,7 @@ int channel_attach(Channel *channel, int memory, int rank, int size) {
     *channel = (Channel){.memory = memory, .rank = rank, .size = size, .capacity = capacity};
     channel->mapped_bytes = HEADER_BYTES + (size_t)size * 2 * (sizeof(Slot) + capacity);
 
-    /* Reserving the pages turns a later SIGBUS into an error now. */
-    int error;
-    do
-        error = posix_fallocate(memory, 0, (off_t)channel->mapped_bytes);
-    while (error == EINTR);
+    int error = reserve_pages(memory, channel->mapped_bytes);
     if (error)
         return error;
     struct flock sign = life_sign(rank);

@@ -26,7 +26,12 @@ typedef enum {
     FAULT_STALLED,
     FAULT_UNREACHABLE,
     FAULT_FROZEN,
+    FAULT_COUNT,
 } Fault;
+
+static inline bool is_fault(int number) {
+    return number > FAULT_NONE && number < FAULT_COUNT;
+}
 
 /* Stands for one request: equal tickets mean equal requests. */
 typedef struct {
@@ -64,6 +69,9 @@ typedef struct {
     Tick tick;
     void *tick_context;
 } Channel;
+
+/* Turns a later SIGBUS into an error now. Returns 0 or an errno. */
+int reserve_pages(int memory, size_t bytes);
 
 /* Takes over `memory`. Returns 0 or an errno. All members must attach before any takes a step. */
 int channel_attach(Channel *channel, int memory, int rank, int size);

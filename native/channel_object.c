@@ -220,7 +220,7 @@ static PyObject *method_abort(ChannelObject *self, PyObject *args) {
     int fault, culprit = self->channel.rank;
     if (!PyArg_ParseTuple(args, "i|i", &fault, &culprit))
         return NULL;
-    if (fault <= FAULT_NONE || fault > FAULT_FROZEN)
+    if (!is_fault(fault))
         return PyErr_Format(PyExc_ValueError, "%d is not a cause", fault);
     if (is_mapped(self))
         channel_fail(&self->channel, (Fault)fault, culprit);
@@ -301,16 +301,15 @@ static void free_channel(ChannelObject *self) {
     Py_DECREF(type);
 }
 
-#define ENTRY(name, convention)                                                                                        \
-    { #name, (PyCFunction)(void (*)(void))method_##name, convention, NULL }
-
 static PyMethodDef channel_methods[] = {
-    ENTRY(agree, METH_FASTCALL),       ENTRY(exchange, METH_FASTCALL),  ENTRY(listen, METH_FASTCALL),
-    ENTRY(allreduce, METH_FASTCALL),   ENTRY(broadcast, METH_FASTCALL), ENTRY(reducescatter, METH_FASTCALL),
-    ENTRY(allgather, METH_FASTCALL),   ENTRY(alltoall, METH_FASTCALL),  ENTRY(wake, METH_NOARGS),
-    ENTRY(abort, METH_VARARGS),        ENTRY(fault, METH_NOARGS),       ENTRY(close, METH_NOARGS),
-    ENTRY(late_members, METH_VARARGS), ENTRY(waited, METH_NOARGS),      ENTRY(shortcuts, METH_NOARGS),
-    {0},
+    ENTRY(agree, METH_FASTCALL),       ENTRY(exchange, METH_FASTCALL),
+    ENTRY(listen, METH_FASTCALL),      ENTRY(allreduce, METH_FASTCALL),
+    ENTRY(broadcast, METH_FASTCALL),   ENTRY(reducescatter, METH_FASTCALL),
+    ENTRY(allgather, METH_FASTCALL),   ENTRY(alltoall, METH_FASTCALL),
+    ENTRY(wake, METH_NOARGS),          ENTRY(abort, METH_VARARGS),
+    ENTRY(fault, METH_NOARGS),         ENTRY(close, METH_NOARGS),
+    ENTRY(late_members, METH_VARARGS), ENTRY(waited, METH_NOARGS),
+    ENTRY(shortcuts, METH_NOARGS),     {0},
 };
 
 static PyType_Slot channel_slots[] = {

@@ -1,4 +1,3 @@
-#define PY_SSIZE_T_CLEAN
 #include "glance.h"
 
 #include <stdlib.h>
@@ -110,8 +109,9 @@ static PyObject *glance_at_all(PyObject *module, PyObject *args) {
         memcpy(key + length, &form, form_bytes(&form));
         length += (Py_ssize_t)form_bytes(&form);
     }
+    /* Not "y#": compiled with the headers of Python 3.13 or later, that fails on the ones before. */
     if (pointers && index == count)
-        result = Py_BuildValue("(Oy#)", pointers, key, length);
+        result = Py_BuildValue("(ON)", pointers, PyBytes_FromStringAndSize(key, length));
     free(key);
     Py_XDECREF(pointers);
     return result ? result : decline();

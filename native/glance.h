@@ -29,7 +29,7 @@ char *glance(PyObject *readers, PyObject *tensor, bool writable, Form *form);
 /* Whether each of the functions returns False for the tensor. If not, an exception may be set. */
 bool is_beyond_doubt(PyObject *tensor, PyObject *doubts);
 
-/* Returns None in place of any exception but an interrupt. The general way meets it again, and tells the other ranks. */
+/* Returns None in place of any exception but an interrupt. The call meets it again in Python, and tells the peers. */
 PyObject *decline(void);
 
 int add_glances(PyObject *module);

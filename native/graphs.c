@@ -32,7 +32,12 @@ static PyObject *close_graphs(PyObject *module, PyObject *unused) {
     return Py_NewRef(Py_None);
 }
 
-PyMethodDef graph_functions[] = {{"close_graphs", close_graphs, METH_NOARGS, NULL}, {0}};
+static PyMethodDef functions[] = {{"close_graphs", close_graphs, METH_NOARGS, NULL}, {0}};
+
+int add_graphs(PyObject *module) {
+    return PyModule_AddFunctions(module, functions) || PyModule_AddFunctions(module, tensorflow_functions) ||
+           PyModule_AddFunctions(module, xla_functions);
+}
 
 int64_t *operands_add(Operands *operands, void *data, int64_t dtype, int64_t rank) {
     size_t needed = operands->length + 2 + (size_t)rank;

@@ -38,6 +38,8 @@ int status_code(PyObject *status, const char **message);
 /* A function of a library that is already loaded, or NULL with an exception. */
 void *find_function(const char *library, const char *name);
 
-extern PyMethodDef graph_functions[], tensorflow_functions[], xla_functions[];
+extern PyMethodDef tensorflow_functions[], xla_functions[];
+
+int add_graphs(PyObject *module);
 
 #endif

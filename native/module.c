@@ -128,9 +128,9 @@ PyMODINIT_FUNC PyInit__native(void) {
     if (pthread_atfork(NULL, NULL, pulse_forget))
         return PyErr_NoMemory();
     PyObject *module = PyModule_Create(&definition);
+    /* Each returns 0, or else sets an exception. */
     if (!module || add_channels(module) || add_pipes(module) || add_glances(module) || add_shortcuts(module) ||
-        PyModule_AddFunctions(module, graph_functions) || PyModule_AddFunctions(module, tensorflow_functions) ||
-        PyModule_AddFunctions(module, xla_functions))
+        add_graphs(module))
         Py_CLEAR(module);
     return module;
 }

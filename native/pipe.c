@@ -1,7 +1,6 @@
 #include "pipe.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <poll.h>
 #include <sched.h>
 #include <stdlib.h>
@@ -180,7 +179,7 @@ bool pipes_spin(Pipe *const *pipes, size_t count, const _Atomic uint64_t *counte
 static void hear_bell(Pipe *pipe) {
     char bytes[64];
     for (size_t count; (count = moved_by(pipe, recv(pipe->socket, bytes, sizeof bytes, MSG_DONTWAIT)));)
-        if (bytes[count - 1] > FAULT_NONE && bytes[count - 1] <= FAULT_FROZEN)
+        if (is_fault(bytes[count - 1]))
             atomic_store(&pipe->ending, bytes[count - 1]);
 }
 
@@ -220,11 +219,7 @@ int pipe_open(Pipe *pipe, int socket, int memory, bool is_caller, bool crowded) 
     *pipe = (Pipe){.socket = socket, .crowded = crowded};
     if (memory < 0)
         return (pipe->scratch = malloc(SCRATCH_BYTES)) ? 0 : ENOMEM;
-    /* Reserving the pages turns a later SIGBUS into an error now. */
-    int error;
-    do
-        error = posix_fallocate(memory, 0, MAPPED_BYTES);
-    while (error == EINTR);
+    int error = reserve_pages(memory, MAPPED_BYTES);
     if (error)
         return error;
     char *mapping = mmap(NULL, MAPPED_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE, memory, 0);

@@ -39,7 +39,7 @@ static PyObject *method_write(PipeObject *self, PyObject *const *args, Py_ssize_
 }
 
 static PyObject *method_read(PipeObject *self, PyObject *const *args, Py_ssize_t given) {
-    return given == 4 ? move(self, NULL, args) : PyErr_Format(PyExc_TypeError, "expected 4 arguments");
+    return takes(given, 4) ? move(self, NULL, args) : NULL;
 }
 
 static PyObject *method_read_head(PipeObject *self, PyObject *unused) {
@@ -141,9 +141,6 @@ static PyObject *copy_into(PyObject *module, PyObject *args) {
     return is_parsed ? Py_NewRef(Py_None) : NULL;
 }
 
-#define ENTRY(name, convention)                                                                                        \
-    { #name, (PyCFunction)(void (*)(void))method_##name, convention, NULL }
-
 static PyMethodDef methods[] = {
     ENTRY(write, METH_FASTCALL), ENTRY(read, METH_FASTCALL), ENTRY(read_head, METH_NOARGS),
     ENTRY(ending, METH_NOARGS),  ENTRY(stop, METH_NOARGS),   {0},
@@ -162,7 +159,6 @@ static PyMethodDef functions[] = {
 
 int add_pipes(PyObject *module) {
     PipeType = (PyTypeObject *)PyType_FromSpec(&spec);
-    if (!PipeType || PyModule_AddObjectRef(module, "Pipe", (PyObject *)PipeType))
-        return -1;
-    return PyModule_AddFunctions(module, functions);
+    return !PipeType || PyModule_AddObjectRef(module, "Pipe", (PyObject *)PipeType) ||
+           PyModule_AddFunctions(module, functions);
 }

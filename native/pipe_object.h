@@ -4,7 +4,6 @@
 
 #include <Python.h>
 
-/* Adds the type and the functions. Returns 0, or -1 with an exception. */
 int add_pipes(PyObject *module);
 
 #endif

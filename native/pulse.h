@@ -1,14 +1,13 @@
 /* A thread that answers for this process without the GIL, so that a busy rank can be told from a frozen one.
  *
- * It sleeps until a caller sends a byte. PULSE_PING is answered with the rank, as an int32. PULSE_DUMP is answered with
- * the rank and the Python stacks.
+ * It sleeps until a caller sends a byte, and answers with the rank, as an int32. After PULSE_DUMP it adds the Python
+ * stacks.
  */
 #ifndef HALAY_PULSE_H
 #define HALAY_PULSE_H
 
 #include <stdbool.h>
 
-#define PULSE_PING 'p'
 #define PULSE_DUMP 'd'
 
 /* Answers on a listening or a connected socket. The thread closes a connection at its end. Returns 0 or an errno. */

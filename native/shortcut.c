@@ -65,7 +65,7 @@ static PyObject *find_recipe(const Trip *trip, Key *key) {
     return recipe;
 }
 
-/* Does all that may fail or run Python code. False if the call must go the general way. */
+/* Does all that may fail or run Python code. False if the call must go through Python. */
 static bool get_ready(Trip *trip) {
     PyObject *readers = AT(trip->args[BINDING], READERS), *tensor = trip->args[TENSOR], *name = trip->args[NAME];
     if (name != Py_None && (!PyUnicode_CheckExact(name) || !PyUnicode_AsUTF8AndSize(name, NULL)))
@@ -84,7 +84,7 @@ static bool get_ready(Trip *trip) {
     return trip->tensor.target.base;
 }
 
-/* The general way would meet only an error that comes again. Any other, as from a signal handler, is raised here. */
+/* In Python the call would meet only an error that comes again. Any other, as of a signal handler, is raised here. */
 static PyObject *turn_back(Trip *trip) {
     if (!PyErr_Occurred() || !PyErr_ExceptionMatches(PyExc_Exception))
         return decline();
@@ -260,7 +260,6 @@ static PyMethodDef functions[] = {
 int add_shortcuts(PyObject *module) {
     return !(controls_name = PyUnicode_InternFromString("controls")) ||
            !(recorder_name = PyUnicode_InternFromString("recorder")) ||
-           !(numbers_name = PyUnicode_InternFromString("numbers")) ||
-           !(zero = PyLong_FromLong(0)) ||
+           !(numbers_name = PyUnicode_InternFromString("numbers")) || !(zero = PyLong_FromLong(0)) ||
            PyModule_AddFunctions(module, functions);
 }

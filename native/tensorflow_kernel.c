@@ -1,8 +1,6 @@
 /* Two TensorFlow ops, one blocking and one asynchronous. The first input of each is its instruction. */
 #include "graphs.h"
 
-#include <stdlib.h>
-
 /* From tensorflow/c/kernels.h, ops.h, tf_status.h and tf_tensor.h. Every handle is opaque. */
 #define API(X)                                                                                                         \
     X(void *, TF_NewStatus, (void))                                                                                    \

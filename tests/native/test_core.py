@@ -96,6 +96,24 @@ def test_neon_gives_the_same_bits(link_memory_checked, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="emulates older x86-64 processors")
+@pytest.mark.parametrize(("processor", "level"), [("Nehalem", "sse2"), ("SandyBridge", "sse2"), ("Haswell", "avx2")])
+def test_the_same_build_runs_on_an_older_processor(processor, level):
+    require_programs("qemu-x86_64")
+    script = """if True:
+        import struct
+        from halay import _native as core
+
+        halves = bytearray(struct.pack("e", 1.5) * 999)
+        at = core.address_of(halves)
+        core.combine(struct.pack("QIIdd", len(halves), 0, 1, 1, 1), [at, at], at, 1)  # A sum of float16.
+        print(core.kernels(), set(struct.unpack("999e", halves)))
+    """
+    result = run("qemu-x86_64", "-cpu", processor, sys.executable, "-c", script)
+    assert result.stdout == f"{level} {{3.0}}\n", result.stderr
+
+
+@pytest.mark.slow
 def test_extension_has_no_memory_error(link_memory_checked, tmp_path):
     package = tmp_path / "halay"
     shutil.copytree(Path(halay.__file__).parent, package, ignore=shutil.ignore_patterns("*.so"))
