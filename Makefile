@@ -28,11 +28,13 @@ lint: $(VENV)/has-all
 	$(BIN)/lint-imports
 
 clean:
-	rm -rf $(VENV) build dist src/*.egg-info src/halay/*.so
+	rm -rf $(VENV) build dist wheelhouse src/*.egg-info src/halay/*.so
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' \
 		|| { echo "Halay needs Python 3.11 or later. Name one: make $(MAKECMDGOALS) PYTHON=python3.12"; exit 1; }
+	@$(PYTHON) -c 'import ensurepip, venv' 2>/dev/null \
+		|| { echo "$(PYTHON) cannot make a virtual environment. Run: apt install $(notdir $(PYTHON))-venv"; exit 1; }
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/has-demo: $(PACKAGE) | $(BIN)/pip
