@@ -1,8 +1,42 @@
-"""Makes a binding's import quick."""
+"""Imports a framework: quickly, and with an error that says what to install if it is missing or too old."""
 
 import contextlib
 import gc
+import importlib
+import re
 from collections.abc import Iterator
+from typing import Any
+
+# Each one's name, and its oldest version that works. The extras in pyproject.toml ask for the same.
+FRAMEWORKS = {
+    "torch": ("PyTorch", "2.1"),
+    "tensorflow": ("TensorFlow", "2.20"),
+    "keras": ("Keras", "3.12"),
+    "jax": ("JAX", "0.10"),
+}
+
+
+def require(module: str, user: str, oldest: str | None = None) -> Any:
+    """`user` is the part of Halay that needs the framework, from version `oldest` on if it asks more than the rest."""
+    name, oldest = FRAMEWORKS[module][0], oldest or FRAMEWORKS[module][1]
+    try:
+        framework = importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if error.name != module:
+            raise
+        raise ModuleNotFoundError(f"{user} needs {name}. Run `pip install {module}`.", name=module) from None
+    if _release(framework.__version__) < _release(oldest):
+        raise ImportError(
+            f"{user} needs {name} {oldest} or later, and this is {framework.__version__}. "
+            f"Run `pip install --upgrade {module}`.",
+            name=module,
+        )
+    return framework
+
+
+def _release(version: str) -> list[int]:
+    """A nightly or a vendor's build counts as the release that it leads to."""
+    return [int(number) for number in re.findall(r"\d+", version)[:2]]
 
 
 @contextlib.contextmanager

@@ -4,13 +4,11 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
-try:
-    import jax
-except ModuleNotFoundError as error:
-    if error.name != "jax":
-        raise
-    raise ModuleNotFoundError("halay.jax needs JAX. Run `pip install jax`.", name="jax") from None
+from halay._importing import require
 
+require("jax", "halay.jax")
+
+import jax
 import numpy as np
 from jax._src import callback, core, dispatch, effects, ffi
 from jax._src.interpreters import mlir

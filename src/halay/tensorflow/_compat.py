@@ -4,15 +4,11 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-try:
-    import tensorflow as tf
-except ModuleNotFoundError as error:
-    if error.name != "tensorflow":
-        raise
-    raise ModuleNotFoundError(
-        "halay.tensorflow needs TensorFlow. Run `pip install tensorflow`.", name="tensorflow"
-    ) from None
+from halay._importing import require
 
+require("tensorflow", "halay.tensorflow")
+
+import tensorflow as tf
 from tensorflow.python.autograph.core import config
 from tensorflow.python.eager import context, execute
 

@@ -5,12 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any, TypeVar
 
-try:
-    import torch
-except ModuleNotFoundError as error:
-    if error.name != "torch":
-        raise
-    raise ModuleNotFoundError("halay.torch needs PyTorch. Run `pip install torch`.", name="torch") from None
+from halay._importing import require
+
+require("torch", "halay.torch")
+
+import torch
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

@@ -7,6 +7,8 @@ import importlib
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
+from halay._importing import require
+
 Surroundings = Callable[[], contextlib.AbstractContextManager[Any]]
 
 
@@ -20,6 +22,7 @@ class Keras3:
     _SCOPES = ("current_call_ctx", "autocast_scope")
 
     def __init__(self, keras: Any) -> None:
+        require("keras", "Distributing a plain script")
         self.keras = keras
         self._globals = importlib.import_module("keras.src.backend.common.global_state")
         self._masking = importlib.import_module("keras.src.backend.common.masking")

@@ -4,6 +4,10 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from halay._importing import require
+
+require("tensorflow", "Distributing a plain script")
+
 import tensorflow as tf
 from tensorflow.python.autograph.core import config
 from tensorflow.python.checkpoint import checkpoint

@@ -4,6 +4,10 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from halay._importing import require
+
+require("torch", "Distributing a plain script", oldest="2.8")
+
 import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
