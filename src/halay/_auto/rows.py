@@ -1,11 +1,23 @@
 """Which rows of a batch are whose."""
 
+from typing import Any, NamedTuple
 
-def counts(rows: int, size: int) -> list[int]:
-    return [share(rows, rank, size)[1] for rank in range(size)]
+from halay._auto.lockstep import lockstep
 
 
-def share(rows: int, rank: int, size: int) -> tuple[int, int]:
-    """The rank's first row, and its number of rows. The first ranks take the remainder, as in a reducescatter."""
-    each, remainder = divmod(rows, size)
-    return rank * each + min(rank, remainder), each + (rank < remainder)
+class Share(NamedTuple):
+    """One rank's rows of a batch."""
+
+    rows: int
+    start: int
+    own: int
+
+    def take(self, whole: Any) -> Any:
+        """From a list, or a tensor whose first dimension has the rows. None stays None."""
+        return None if whole is None else whole[self.start : self.start + self.own]
+
+
+def own_share(rows: int) -> Share:
+    """The first ranks take the remainder, as in a reducescatter."""
+    each, remainder = divmod(rows, lockstep.size)
+    return Share(rows, lockstep.rank * each + min(lockstep.rank, remainder), each + (lockstep.rank < remainder))

@@ -16,6 +16,7 @@ from halay._auto.keras.steps import Steps
 from halay._auto.ledger import ledger
 from halay._auto.lockstep import lockstep
 from halay._auto.patching import wrap
+from halay._auto.torch import axes
 from halay._config import Mode
 
 # While a step has not called its model yet: the model, the step's name, its batch, and what ends with it.
@@ -58,9 +59,7 @@ class _Torch(passes.Backend):
 
     def ones_like(self, tensor: Any, rows: int) -> Any:
         """Dropout fills its mask in the order of memory."""
-        order = sorted(range(tensor.dim()), key=lambda axis: -tensor.stride(axis))
-        ones = torch.empty_permuted((rows, *tensor.shape[1:]), order, dtype=tensor.dtype, device=tensor.device)
-        return ones.fill_(1)
+        return axes.allocate(tensor, (rows, *tensor.shape[1:]), axes.layout_of(tensor)).fill_(1)
 
 
 def install(_: Any, mode: Mode) -> None:

@@ -6,15 +6,16 @@ import functools
 import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 from keras import ops, tree
 
-from halay._auto import rows as row_shares
 from halay._auto.keras import _compat
 from halay._auto.lockstep import lockstep
 from halay._auto.patching import wrap
+from halay._auto.rows import Share, own_share
+from halay._request import divide_rows
 
 # From trainable values, other values and inputs to outputs, the other values afterwards, and losses.
 Forward = Callable[[Sequence[Any], Sequence[Any], Any], tuple[Any, list[Any], list[Any]]]
@@ -49,36 +50,23 @@ class Backend(abc.ABC):
         return ops.ones((rows, *tensor.shape[1:]), tensor.dtype)
 
 
-class Rows(NamedTuple):
-    all: int
-    start: int
-    own: int
-
-    @classmethod
-    def of(cls, rows: int) -> "Rows":
-        return cls(rows, *row_shares.share(rows, lockstep.rank, lockstep.size))
-
-    def take(self, tensor: Any) -> Any:
-        return None if tensor is None else tensor[self.start : self.start + self.own]
-
-
 class Pass:
     """`widen` turns a mean, a variance and the number of values behind them into the whole batch's two."""
 
-    def __init__(self, backend: Backend, rows: Rows, widen: Callable[[Any, Any, Any], Any]) -> None:
-        self.backend, self.rows, self.widen = backend, rows, widen
+    def __init__(self, backend: Backend, share: Share, widen: Callable[[Any, Any, Any], Any]) -> None:
+        self.backend, self.share, self.widen = backend, share, widen
         self.multiplications = 0
 
     def run(self, forward: Forward, trainable: Sequence[Any], others: Sequence[Any], x: Any) -> Any:
         _local.current = self
         try:
-            return forward(trainable, others, tree.map_structure(self.rows.take, x))
+            return forward(trainable, others, tree.map_structure(self.share.take, x))
         finally:
             _local.current = None
 
     def is_by_rows(self, shape: Sequence[Any]) -> bool:
         """The check finds out if this is a coincidence."""
-        return self.rows.own != self.rows.all and len(shape) > 0 and shape[0] == self.rows.own
+        return self.share.own != self.share.rows and len(shape) > 0 and shape[0] == self.share.own
 
 
 def install() -> None:
@@ -92,12 +80,14 @@ def install() -> None:
 def run_split(backend: Backend, forward: Forward, are_means: Sequence[bool], *arguments: Any) -> Any:
     """What `forward(*arguments)` gives. Every rank has the same loss, so a gather's gradient is its own rows."""
     trainable, others, x = arguments
-    rows = Rows.of(count_rows(x))
-    share = Pass(backend, rows, functools.partial(_pooled, backend))
-    outputs, others, losses = share.run(forward, backend.with_summed_gradients(trainable), others, x)
-    losses = [loss * (rows.own / rows.all if is_mean else 1) for loss, is_mean in zip(losses, are_means, strict=True)]
+    share = own_share(count_rows(x))
+    own_pass = Pass(backend, share, functools.partial(_pooled, backend))
+    outputs, others, losses = own_pass.run(forward, backend.with_summed_gradients(trainable), others, x)
+    losses = [
+        loss * (share.own / share.rows if is_mean else 1) for loss, is_mean in zip(losses, are_means, strict=True)
+    ]
     losses = [loss + ops.stop_gradient(backend.sum(ops.stop_gradient(loss)) - loss) for loss in losses]
-    return tree.map_structure(functools.partial(_gather, backend, rows), outputs), others, losses
+    return tree.map_structure(functools.partial(_gather, backend, share), outputs), others, losses
 
 
 def count_rows(x: Any) -> int:
@@ -111,17 +101,17 @@ def count_rows(x: Any) -> int:
     return int(lengths.pop()) if len(lengths) == 1 else 0
 
 
-def _gather(backend: Backend, rows: Rows, own: Any) -> Any:
+def _gather(backend: Backend, share: Share, own: Any) -> Any:
     if own is None:
         return None
     # Under XLA all ranks must give the same number of rows.
-    counts = row_shares.counts(rows.all, lockstep.size)
-    stacked = backend.stack(ops.stop_gradient(ops.concatenate([own, own[: counts[0] - rows.own]])))
+    counts = divide_rows(share.rows, lockstep.size)
+    stacked = backend.stack(ops.stop_gradient(ops.concatenate([own, own[: counts[0] - share.own]])))
     parts = [stacked[rank * counts[0] :][:count] for rank, count in enumerate(counts)]
     parts[lockstep.rank] = own
     whole = ops.concatenate(parts)
     if (mask := flavour.mask_of(own)) is not None:
-        flavour.set_mask(whole, _gather(backend, rows, mask))
+        flavour.set_mask(whole, _gather(backend, share, mask))
     return whole
 
 
@@ -150,7 +140,7 @@ def _draw(original: Any, shape: Any, *args: Any, **kwargs: Any) -> Any:
     current = _current()
     if current is None or not current.is_by_rows(shape):
         return _outside(original, shape, *args, **kwargs)
-    return current.rows.take(_outside(original, (current.rows.all, *shape[1:]), *args, **kwargs))
+    return current.share.take(_outside(original, (current.share.rows, *shape[1:]), *args, **kwargs))
 
 
 def _dropout(original: Any, inputs: Any, rate: Any, noise_shape: Any = None, seed: Any = None) -> Any:
@@ -158,9 +148,9 @@ def _dropout(original: Any, inputs: Any, rate: Any, noise_shape: Any = None, see
     if current is None or not current.is_by_rows(inputs.shape):
         return original(inputs, rate, noise_shape, seed)
     if noise_shape is not None and current.is_by_rows(noise_shape):
-        noise_shape = (current.rows.all, *noise_shape[1:])
-    return inputs * current.rows.take(
-        original(current.backend.ones_like(inputs, current.rows.all), rate, noise_shape, seed)
+        noise_shape = (current.share.rows, *noise_shape[1:])
+    return inputs * current.share.take(
+        original(current.backend.ones_like(inputs, current.share.rows), rate, noise_shape, seed)
     )
 
 

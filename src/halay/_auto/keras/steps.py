@@ -10,10 +10,11 @@ import numpy as np
 from keras import ops, tree
 
 from halay._auto.keras import passes
-from halay._auto.keras.passes import Backend, Forward, Pass, Rows
+from halay._auto.keras.passes import Backend, Forward, Pass
 from halay._auto.ledger import ledger
 from halay._auto.lockstep import lockstep
 from halay._auto.patching import wrap
+from halay._auto.rows import Share, own_share
 from halay._config import Mode
 
 _TOLERANCES = {"float64": 1e-9, "float32": 1e-3, "float16": 2e-2, "bfloat16": 1e-1}
@@ -83,7 +84,7 @@ class Steps:
             return None
         if (key := (rows, len(trainable))) not in self._verdicts:
             with ledger.checking():
-                self._verdicts[key] = self._check(forward, Rows.of(rows), trainable, others, x)
+                self._verdicts[key] = self._check(forward, own_share(rows), trainable, others, x)
         verdict = self._verdicts[key]
         if isinstance(verdict, str):
             if not lockstep.is_alone:
@@ -92,13 +93,18 @@ class Steps:
         ledger.note_split(self._name)
         return verdict
 
-    def _check(self, forward: Forward, rows: Rows, *arguments: Any) -> Plan | str:
+    def _check(self, forward: Forward, share: Share, *arguments: Any) -> Plan | str:
         """Each rank runs all rows and then its own, with the moments of all. Then they compare."""
         try:
             with lockstep.apart():
-                both = self._backend.try_out(lambda *args: self._both_ways(forward, rows, *args), *arguments)
+                both = self._backend.try_out(lambda *args: self._both_ways(forward, share, *args), *arguments)
             whole, own = tree.map_structure(_numbers, both)
-            note = (_compare(whole, own, rows, self._tolerance(both[0])), rows.own / rows.all, own.losses, own.moments)
+            note = (
+                _compare(whole, own, share, self._tolerance(both[0])),
+                share.own / share.rows,
+                own.losses,
+                own.moments,
+            )
         except Exception as error:
             first_line = next(iter(str(error).splitlines()), "")
             note = (f"it fails on a part of a batch ({type(error).__name__}: {first_line[:120]})", 0, [], [])
@@ -106,13 +112,13 @@ class Steps:
             return "the ranks have parted"
         if reason := next((each[0] for each in notes if each[0]), ""):
             return reason
-        verdict = self._conclude(whole, notes, rows, arguments[0], self._tolerance(both[0]))
+        verdict = self._conclude(whole, notes, share, arguments[0], self._tolerance(both[0]))
         # Rounding could tip the ranks different ways.
         verdicts = lockstep.meet(f"the end of a check of {self._name}", verdict)
         return "the ranks have parted" if verdicts is None else verdicts[0]
 
-    def _conclude(self, whole: _Trial, notes: list[Any], rows: Rows, trainable: Any, tolerance: float) -> Plan | str:
-        _, shares, losses, moments = zip(*notes, strict=True)
+    def _conclude(self, whole: _Trial, notes: list[Any], share: Share, trainable: Any, tolerance: float) -> Plan | str:
+        _, fractions, losses, moments = zip(*notes, strict=True)
         for (mean, variance, _), *parts in zip(whole.moments, *moments, strict=True):
             weight = max(1, sum(weight for *_, weight in parts))
             pooled = sum((spread + (centre - mean) ** 2) * count for centre, spread, count in parts) / weight
@@ -120,19 +126,20 @@ class Steps:
                 return "it takes moments over something other than the rows"
         are_means = []
         for loss, *parts in zip(whole.losses, *losses, strict=True):
-            is_mean = _are_close(loss, sum(part * share for part, share in zip(parts, shares, strict=True)), tolerance)
+            mean = sum(part * fraction for part, fraction in zip(parts, fractions, strict=True))
+            is_mean = _are_close(loss, mean, tolerance)
             if is_mean == _are_close(loss, sum(parts), tolerance):
                 return "it adds a loss that is not clearly a mean or a sum over the rows"
             are_means.append(is_mean)
         work = float(whole.multiplications) * (3 if self._is_training else 1) / _SPEED
         fixed = _SECONDS_A_STEP + self._is_training * _SECONDS_A_WEIGHT * sum(math.prod(w.shape) for w in trainable)
-        return Plan(are_means, (fixed + work) / (fixed + work * rows.own / rows.all))
+        return Plan(are_means, (fixed + work) / (fixed + work * share.own / share.rows))
 
-    def _both_ways(self, forward: Forward, rows: Rows, trainable: Any, others: Any, x: Any) -> list[_Trial]:
+    def _both_ways(self, forward: Forward, share: Share, trainable: Any, others: Any, x: Any) -> list[_Trial]:
         # Rows may mix behind weights that are still zero.
         trainable = [_nudged(weight) for weight in trainable]
         trials: list[_Trial] = []
-        for each in (Rows(rows.all, 0, rows.all), rows):
+        for each in (Share(share.rows, 0, share.rows), share):
             seen: list[Any] = []
 
             def widen(*moments: Any, seen: list[Any] = seen) -> Any:
@@ -151,12 +158,12 @@ class Steps:
         return max(_TOLERANCES.get(dtype, 0) for dtype in (*dtypes, keras.config.dtype_policy().compute_dtype))
 
 
-def _compare(whole: _Trial, own: _Trial, rows: Rows, tolerance: float) -> str:
-    if any(output.shape[:1] != (rows.all,) for output in whole.outputs):
+def _compare(whole: _Trial, own: _Trial, share: Share, tolerance: float) -> str:
+    if any(output.shape[:1] != (share.rows,) for output in whole.outputs):
         return "one of its outputs has no row for each row of the batch"
     pairs = zip(whole.outputs, own.outputs, strict=True)
     lengths = {(len(trial.losses), len(trial.moments)) for trial in (whole, own)}
-    if len(lengths) > 1 or not all(_are_close(rows.take(one), other, tolerance) for one, other in pairs):
+    if len(lengths) > 1 or not all(_are_close(share.take(one), other, tolerance) for one, other in pairs):
         return "its result for a row depends on the other rows"
     if not all(_are_close(*pair, tolerance) for pair in zip(whole.others, own.others, strict=True)):
         return "it updates a variable from its rows, as a metric does"

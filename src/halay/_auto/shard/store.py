@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 import halay.torch as hvd
-from halay._auto import rows
-from halay._auto.lockstep import lockstep
+from halay._auto.rows import own_share
 from halay._auto.shard import _compat, meetings
 
 labels = itertools.count(1)
@@ -86,11 +85,11 @@ class Store:
         return Store(hvd.reducescatter(elements, op=hvd.Average), len(elements), self.label)
 
     def _around_piece(self) -> Tensor:
-        own_first, _ = rows.share(self.count, lockstep.rank, lockstep.size)
+        own_first = own_share(self.count).start
         return self.piece.as_strided([self.count], [1], self.piece.storage_offset() - own_first).data
 
     def _overlap(self, first: int, end: int) -> tuple[Tensor, int]:
-        own_first, _ = rows.share(self.count, lockstep.rank, lockstep.size)
+        own_first = own_share(self.count).start
         start = max(first, own_first)
         return self.piece[start - own_first : max(end, start) - own_first], start
 
@@ -145,4 +144,5 @@ def free_lodgings() -> None:
 
 
 def own_part(elements: Tensor) -> Tensor:
-    return elements.narrow(0, *rows.share(len(elements), lockstep.rank, lockstep.size))
+    _, start, count = own_share(len(elements))
+    return elements.narrow(0, start, count)

@@ -12,12 +12,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from halay._auto import rows as row_shares
 from halay._auto.ledger import ledger
 from halay._auto.lockstep import lockstep
 from halay._auto.patching import wrap
+from halay._auto.rows import own_share
 from halay._auto.tensorflow import _compat
 from halay._auto.tensorflow._compat import Stage
+from halay._request import divide_rows
 
 _ATTRIBUTE = "_halay_batches"
 _PREFETCHED = 2
@@ -184,7 +185,7 @@ def _exchanged(batch: Stage, own: Iterator[Any]) -> Iterator[Any]:
             raise _Parted
         parts = [note for note in notes if note is not None]
         counts = [0 if note is None else len(note[0]) for note in notes]
-        if len({int(digests[0]) for digests, _ in parts}) > 1 or counts != row_shares.counts(sum(counts), len(counts)):
+        if len({int(digests[0]) for digests, _ in parts}) > 1 or counts != divide_rows(sum(counts), len(counts)):
             lockstep.disband("the ranks' tf.data pipelines give their samples in different orders")
             raise _Parted
         if not parts or (drops_remainder and sum(counts) < size):
@@ -231,4 +232,4 @@ def _own_rows(size: int, stages: list[Stage]) -> Any:
     # A map that the script runs on one thread may not be safe on several.
     threads = min(stage.settings[0] for stage in maps) if all(stage.settings for stage in maps) else None
     dataset = dataset.map(load, threads)
-    return dataset.batch(row_shares.counts(size, ranks)[rank]).prefetch(_PREFETCHED)
+    return dataset.batch(own_share(size).own).prefetch(_PREFETCHED)

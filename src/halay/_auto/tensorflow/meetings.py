@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from halay._auto import rows as row_shares
 from halay._auto.ledger import ledger
 from halay._auto.lockstep import lockstep
+from halay._auto.rows import own_share
 from halay._auto.tensorflow import checksums, cost
 
 _DIFFERENT_BATCHES = (
@@ -86,7 +86,7 @@ def before_call(site: Site, lengths: Any, inputs: Any, weights: Any) -> tuple[in
         ledger.remark("Every rank computed the batches that had fewer rows than there are ranks.")
         return whole
     ledger.note_split(site.name)
-    start, count = row_shares.share(rows, lockstep.rank, lockstep.size)
+    _, start, count = own_share(rows)
     if run:
         if not run.has_split:
             run.timing.enter_context(ledger.sharing(site.gain(rows, count)))

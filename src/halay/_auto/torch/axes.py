@@ -6,17 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from halay._auto.rows import Share
+
 
 class Obstacle(Exception):
     """A call cannot be split by rows. The text completes "it is not split, because ..."."""
-
-
-class Share(NamedTuple):
-    """One rank's rows of a batch."""
-
-    rows: int
-    start: int
-    own: int
 
 
 class Axis(NamedTuple):

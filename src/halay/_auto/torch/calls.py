@@ -11,6 +11,7 @@ from torch import nn
 import halay.torch as hvd
 from halay._auto.ledger import ledger
 from halay._auto.lockstep import lockstep
+from halay._auto.rows import own_share
 from halay._auto.torch import backward, divergence, fingerprints, graph, loaders, structure, trees
 from halay._auto.torch._compat import (
     StopRecomputation,
@@ -23,7 +24,7 @@ from halay._auto.torch._compat import (
 from halay._auto.torch.axes import Obstacle
 from halay._auto.torch.check import Inconclusive, find_plan
 from halay._auto.torch.memory import Buffers, Generators, buffers_of
-from halay._auto.torch.plan import Call, Plan, own_share
+from halay._auto.torch.plan import Call, Plan
 from halay._auto.torch.policy import policy
 from halay._auto.torch.verdicts import agree, any_rank, describe
 

@@ -15,11 +15,12 @@ from torch import Tensor
 
 import halay.torch as hvd
 from halay._auto.lockstep import lockstep
+from halay._auto.rows import Share, own_share
 from halay._auto.torch import axes, comparison, exchange, graph, trees
 from halay._auto.torch._compat import is_compiled, is_ordinary, own_attributes, unobserved
-from halay._auto.torch.axes import Obstacle, Share
+from halay._auto.torch.axes import Obstacle
 from halay._auto.torch.memory import Buffers, Generators, PythonState, buffers_of
-from halay._auto.torch.plan import Call, Dims, Plan, own_share
+from halay._auto.torch.plan import Call, Dims, Plan
 from halay._auto.torch.policy import policy
 from halay._auto.torch.rules import joint_batch_norm
 from halay._auto.torch.tracing import Coupling, ShareWatcher, Trace, WholeWatcher

@@ -13,9 +13,10 @@ from torch import Tensor
 
 import halay.torch as hvd
 from halay._auto.lockstep import lockstep
+from halay._auto.rows import Share
 from halay._auto.torch import axes
 from halay._auto.torch._compat import keeps_graph
-from halay._auto.torch.axes import Axis, Share
+from halay._auto.torch.axes import Axis
 
 
 class _Debt:

@@ -18,9 +18,9 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
-from halay._auto import rows
 from halay._auto.ledger import ledger
 from halay._auto.lockstep import lockstep
+from halay._auto.rows import own_share
 from halay._auto.torch import trees
 from halay._auto.torch.memory import Generators
 from halay._errors import notice
@@ -113,10 +113,10 @@ class _Shares:
                 self.weights.append(1.0)
                 yield batch
             else:
-                start, count = rows.share(len(batch), lockstep.rank, lockstep.size)
+                share = own_share(len(batch))
                 self.dealt += 1
-                self.weights.append(count * lockstep.size / len(batch))
-                yield batch[start : start + count]
+                self.weights.append(share.own * lockstep.size / share.rows)
+                yield share.take(batch)
 
 
 class _Batches:

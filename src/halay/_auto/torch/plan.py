@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from halay._auto import rows
 from halay._auto.lockstep import lockstep
 from halay._auto.reachable import outer_variables, read_variable
+from halay._auto.rows import Share
 from halay._auto.torch import exchange, trees
 from halay._auto.torch._compat import hooks_of, is_ordinary, own_attributes
-from halay._auto.torch.axes import Axis, Obstacle, Share
+from halay._auto.torch.axes import Axis, Obstacle
 from halay._auto.torch.rules import Replay, Rule, Site, joint_batch_norm
 
 # For each tensor among the arguments, the dimension that holds the rows, if any does.
@@ -118,10 +118,6 @@ class Plan:
             result if axis is None else exchange.gather(result, axis, share, layout)
             for result, (axis, layout) in zip(results, self.outputs, strict=True)
         ]
-
-
-def own_share(count: int) -> Share:
-    return Share(count, *rows.share(count, lockstep.rank, lockstep.size))
 
 
 def _thinness(size: int) -> int:

@@ -10,9 +10,10 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor
 
+from halay._auto.rows import Share
 from halay._auto.torch import axes, exchange, trees
 from halay._auto.torch._compat import Mode, arguments, op_name, unobserved
-from halay._auto.torch.axes import Axis, Obstacle, Share
+from halay._auto.torch.axes import Axis, Obstacle
 from halay.torch._compat import runs_eagerly
 from halay.torch._sync_batch_norm import batch_norm
 

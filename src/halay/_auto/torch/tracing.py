@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from halay._auto.rows import Share
 from halay._auto.torch import axes
 from halay._auto.torch._compat import StorageWeakRef, arguments, is_ordinary, op_name, unobserved
-from halay._auto.torch.axes import Axis, Obstacle, Share
+from halay._auto.torch.axes import Axis, Obstacle
 from halay._auto.torch.memory import Generators
 from halay._auto.torch.rules import RESHAPERS, Combine, Draw, Region, Rule, Site, can_draw_for_all
 
