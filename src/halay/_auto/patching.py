@@ -1,10 +1,12 @@
-"""Replaces functions of TensorFlow and Keras. It imports neither, since Keras may run without TensorFlow."""
+"""Replaces a framework's functions for good. It imports no framework.
+
+For a function that acts on the world, `effects.originals.replace` does more: it steps aside once rank 0 is alone, keeps
+its frames out of an OSError, and lets a builtin go on behaving as one.
+"""
 
 import functools
 from collections.abc import Callable
-from typing import Any, NoReturn
-
-from halay._auto import effects
+from typing import Any
 
 # Something that holds a function, and the function's name there. The framework looks it up for each call.
 Slot = tuple[Any, str]
@@ -18,24 +20,5 @@ def wrap(slot: Slot, replacement: Callable[..., Any]) -> None:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         return replacement(original, *args, **kwargs)
 
-    vars(wrapper)["autograph_info__"] = None  # AutoGraph takes it for converted code, and calls it as it is.
+    vars(wrapper)["autograph_info__"] = None  # TensorFlow's AutoGraph takes it for converted code, and leaves it be.
     setattr(*slot, wrapper)
-
-
-def with_path(position: int, keyword: str, function: Any, args: Any, kwargs: Any) -> tuple[Callable[[Any], Any], Any]:
-    """A call as a function of the path among its arguments, and that path."""
-    if len(args) > position:
-        return lambda path: function(*args[:position], path, *args[position + 1 :], **kwargs), args[position]
-    return lambda path: function(*args, **{**kwargs, keyword: path}), kwargs.get(keyword)
-
-
-def write(place: str, position: int, keyword: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A replacement for a function that writes at a path."""
-    return effects.write_once(place, *with_path(position, keyword, original, args, kwargs))
-
-
-def refuse_shard(framework: str, /, *args: Any, **kwargs: Any) -> NoReturn:
-    raise RuntimeError(
-        f"--shard spreads only PyTorch models, but this script has a {framework} model. Start it with --auto, which "
-        "splits each batch and keeps a whole copy of the model on every rank."
-    )

@@ -12,6 +12,10 @@ class Share(NamedTuple):
     start: int
     own: int
 
+    @property
+    def fraction(self) -> float:
+        return self.own / self.rows
+
     def take(self, whole: Any) -> Any:
         """From a list, or a tensor whose first dimension has the rows. None stays None."""
         return None if whole is None else whole[self.start : self.start + self.own]

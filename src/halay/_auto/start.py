@@ -53,7 +53,7 @@ def _take_over(mode: Mode) -> None:
     seeds.install()
     effects.install()
     if mode is Mode.SHARD:
-        refusal.install()
+        refusal.watch_for_jax()
     for framework, package in _FRAMEWORKS.items():
 
         def install(_: ModuleType, package: str = package) -> None:

@@ -9,6 +9,7 @@ import pytest
 keras = pytest.importorskip("keras")
 
 from halay._auto.keras import _compat  # noqa: E402
+from halay._keras._compat import layers_of  # noqa: E402
 
 
 @pytest.mark.parametrize("package", ["keras", "tf_keras"])
@@ -44,7 +45,7 @@ def test_what_a_call_inherits_and_leaves_behind(package):
     assert not seen["is_symbolic"]
     assert flavour.is_symbolic([keras.Input((2,))])
     assert np.asarray(seen["mask"]).tolist() == [[True, False]]
-    assert [len(flavour.losses_of(layer)) for layer in _compat.layers_of(model)] == [0, 0, 1]
+    assert [len(flavour.losses_of(layer)) for layer in layers_of(model)] == [0, 0, 1]
     flavour.set_mask(output, seen["mask"])
     assert flavour.mask_of(output) is seen["mask"]
     assert all(callable(getattr(*slot)) for slot in (flavour.call_slot, flavour.build_slot))

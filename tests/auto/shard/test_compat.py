@@ -46,12 +46,9 @@ def test_the_stages_of_a_backward_pass(monkeypatch):
         seen.append((_compat.is_in_backward(), _compat.is_in_backward_formula()))
 
     _compat.around_backward(lambda engine, roots, *args, **kwargs: look() or engine(roots, *args, **kwargs))
-    assert not _compat.has_hooks(leaf)
     leaf.register_hook(look)
-    assert _compat.has_hooks(leaf)
     result = leaf.exp()
     result.grad_fn.register_hook(look)
-    assert _compat.leaf_of(result.grad_fn) is None and _compat.leaf_of(result.grad_fn.next_functions[0][0]) is leaf
     result.backward()
     assert seen == [(False, False), (True, True), (True, False)]
     torch.autograd.grad(leaf.exp(), leaf)

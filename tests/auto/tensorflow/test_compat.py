@@ -100,6 +100,14 @@ def test_functions():
     assert twin(tf.constant(1)) == _compat.body_of(model.__call__)(1) == 2
 
 
+def test_tracking_attributes_are_told_from_a_modules_own():
+    module = tf.Module()
+    before = set(vars(module))
+    module.weight = tf.Variable(0.0)
+    added = vars(module).keys() - before
+    assert len(added) > 1 and [name for name in added if not _compat.is_tracking_attribute(name)] == ["weight"]
+
+
 def test_special_traces_are_kept_apart(monkeypatch):
     context = _compat.function_context
     monkeypatch.setattr(context, "make_function_context", context.make_function_context)

@@ -2,9 +2,11 @@
 
 import subprocess
 import sys
+import traceback
 
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
 from halay._auto.torch import _compat
 
@@ -44,6 +46,22 @@ def test_every_call_of_a_module_can_be_intercepted():
         _compat.intercept_calls(_compat.plain_call)
 
 
+def test_the_stack_tells_which_modules_are_being_called():
+    class Looking(nn.Module):
+        def forward(self, _):
+            return [_compat.called_module(frame) for frame, _ in traceback.walk_stack(sys._getframe())]
+
+    model = nn.Sequential(Looking())
+    assert [module for module in model(None) if module is not None] == [model[0], model]
+
+
+def test_a_loaders_twin_starts_workers_of_its_own():
+    loader = DataLoader(range(4), 4, num_workers=1, persistent_workers=True)
+    assert [batch.tolist() for batch in loader] == [[0, 1, 2, 3]]
+    assert [batch.tolist() for batch in _compat.with_batch_sampler(loader, [[3], [1]])] == [[3], [1]]
+    assert len(loader) == 1
+
+
 def test_a_modules_parts_and_hooks_are_found():
     layer = nn.Linear(1, 1)
     model = nn.Sequential(layer)
@@ -63,6 +81,7 @@ def test_nodes_have_rising_numbers_and_know_whether_they_are_kept():
     since = _compat.next_node_number()
     after = before * 2
     assert _compat.node_number(before.grad_fn) < since <= _compat.node_number(after.grad_fn)
+    assert _compat.leaf_of(before.grad_fn) is None and _compat.leaf_of(before.grad_fn.next_functions[0][0]) is x
     assert not _compat.has_gradient_hooks(x)
     x.register_hook(lambda _: kept.append(_compat.keeps_graph()))
     assert _compat.has_gradient_hooks(x) and len(_compat.gradient_hooks(x)) == 1

@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from halay._auto.effects import (
+    calls,
     commands,
     folders,
     keyboard,
@@ -81,6 +82,11 @@ def write_once(place: str, function: Callable[..., Any], path: Any, /, *args: An
     if "://" in os.fsdecode(path):
         return once(place, function, path, *args, **kwargs)
     return single.share(place, lambda target: function(target, *args, **kwargs), [path])
+
+
+def write_at(place: str, key: str, index: int, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """`write_once`, in place of a function whose path has this keyword and position."""
+    return write_once(place, *calls.with_path(key, index, original, args, kwargs))
 
 
 def real_name(path: Any) -> Any:

@@ -1,5 +1,6 @@
 """Makes a function single, given which of its parameters name files."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -55,15 +56,25 @@ def make_single(
 
 
 def redirect_reader(owner: Any, name: str, key: str, index: int = 0) -> None:
-    """For a function that opens a file in C."""
+    replace(owner, name, functools.partial(read_at, key, index))
 
-    def wrapper(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        call = _Call(original, args, kwargs)
-        if names.is_path(path := call.get(key, index)):
-            call.put(key, index, looking.settle(path))
+
+def read_at(key: str, index: int, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """In place of a function that opens a file in C."""
+    function, path = with_path(key, index, original, args, kwargs)
+    return function(looking.settle(path))
+
+
+def with_path(key: str, index: int, function: Any, args: Any, kwargs: Any) -> tuple[Callable[[Any], Any], Any]:
+    """A call as a function of the path among its arguments, and that path."""
+    call = _Call(function, args, kwargs)
+
+    def at(path: Any) -> Any:
+        if path is not call.get(key, index):
+            call.put(key, index, path)
         return call()
 
-    replace(owner, name, wrapper)
+    return at, call.get(key, index)
 
 
 class _Call:

@@ -7,7 +7,8 @@ from typing import Any
 
 from halay._auto.keras import writers
 from halay._auto.ledger import ledger
-from halay._auto.patching import refuse_shard, wrap
+from halay._auto.patching import wrap
+from halay._auto.shard.refusal import refuse_model
 from halay._config import Mode
 
 
@@ -22,7 +23,7 @@ def install(mode: Mode) -> None:
 def _install(keras: Any, mode: Mode) -> None:
     writers.install(keras)
     if mode is Mode.SHARD:
-        wrap((keras.layers.Layer, "add_weight"), functools.partial(refuse_shard, "Keras"))
+        wrap((keras.layers.Layer, "add_weight"), functools.partial(refuse_model, "Keras"))
     else:
         backend = keras.backend.backend()
         if backend in ("tensorflow", "jax", "torch"):

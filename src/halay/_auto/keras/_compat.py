@@ -12,10 +12,6 @@ from halay._importing import require
 Surroundings = Callable[[], contextlib.AbstractContextManager[Any]]
 
 
-def layers_of(layer: Any) -> list[Any]:
-    return list(layer._flatten_layers())
-
-
 class Keras3:
     # Keras's own records on a layer.
     attributes = frozenset({"_losses", "_loss_ids", "_called", "built", "_build_shapes_dict", "_lock", "_path"})

@@ -14,6 +14,7 @@ from halay._auto.tensorflow._compat import as_tf_variable
 from halay._auto.tensorflow.calls import Call
 from halay._auto.tensorflow.state import NotYet, state
 from halay._config import Mode
+from halay._keras._compat import layers_of
 
 
 class LayerCall(Call):
@@ -28,7 +29,7 @@ class LayerCall(Call):
 
     @functools.cached_property
     def _layers(self) -> list[Any]:
-        return _compat.layers_of(self.model)
+        return layers_of(self.model)
 
     def members(self) -> list[Any]:
         return self._layers

@@ -11,13 +11,14 @@ import keras
 import torch
 
 import halay.torch as hvd
-from halay._auto.keras import _compat, passes, steps
+from halay._auto.keras import passes, steps
 from halay._auto.keras.steps import Steps
 from halay._auto.ledger import ledger
 from halay._auto.lockstep import lockstep
 from halay._auto.patching import wrap
 from halay._auto.torch import axes
 from halay._config import Mode
+from halay._keras._compat import layers_of
 
 # While a step has not called its model yet: the model, the step's name, its batch, and what ends with it.
 _pending = threading.local()
@@ -89,7 +90,7 @@ def _call(original: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         return original(layer, *args, **kwargs)
     _, name, data, rest_of_step = step
     _pending.step = None
-    if not all(each.built for each in _compat.layers_of(layer)) and layer not in _steps:
+    if not all(each.built for each in layers_of(layer)) and layer not in _steps:
         _steps[layer] = {}  # A layer that is unbuilt after this call is unused.
         return original(layer, *args, **kwargs)
     variables = layer.trainable_variables, layer.non_trainable_variables

@@ -83,9 +83,7 @@ def run_split(backend: Backend, forward: Forward, are_means: Sequence[bool], *ar
     share = own_share(count_rows(x))
     own_pass = Pass(backend, share, functools.partial(_pooled, backend))
     outputs, others, losses = own_pass.run(forward, backend.with_summed_gradients(trainable), others, x)
-    losses = [
-        loss * (share.own / share.rows if is_mean else 1) for loss, is_mean in zip(losses, are_means, strict=True)
-    ]
+    losses = [loss * (share.fraction if is_mean else 1) for loss, is_mean in zip(losses, are_means, strict=True)]
     losses = [loss + ops.stop_gradient(backend.sum(ops.stop_gradient(loss)) - loss) for loss in losses]
     return tree.map_structure(functools.partial(_gather, backend, share), outputs), others, losses
 

@@ -99,12 +99,7 @@ class Steps:
             with lockstep.apart():
                 both = self._backend.try_out(lambda *args: self._both_ways(forward, share, *args), *arguments)
             whole, own = tree.map_structure(_numbers, both)
-            note = (
-                _compare(whole, own, share, self._tolerance(both[0])),
-                share.own / share.rows,
-                own.losses,
-                own.moments,
-            )
+            note = (_compare(whole, own, share, self._tolerance(both[0])), share.fraction, own.losses, own.moments)
         except Exception as error:
             first_line = next(iter(str(error).splitlines()), "")
             note = (f"it fails on a part of a batch ({type(error).__name__}: {first_line[:120]})", 0, [], [])
@@ -133,7 +128,7 @@ class Steps:
             are_means.append(is_mean)
         work = float(whole.multiplications) * (3 if self._is_training else 1) / _SPEED
         fixed = _SECONDS_A_STEP + self._is_training * _SECONDS_A_WEIGHT * sum(math.prod(w.shape) for w in trainable)
-        return Plan(are_means, (fixed + work) / (fixed + work * share.own / share.rows))
+        return Plan(are_means, (fixed + work) / (fixed + work * share.fraction))
 
     def _both_ways(self, forward: Forward, share: Share, trainable: Any, others: Any, x: Any) -> list[_Trial]:
         # Rows may mix behind weights that are still zero.

@@ -3,7 +3,8 @@
 import functools
 from typing import Any
 
-from halay._auto.patching import wrap, write
+from halay._auto.effects import write_at
+from halay._auto.patching import wrap
 
 
 def install(keras: Any) -> None:
@@ -11,4 +12,4 @@ def install(keras: Any) -> None:
     slots += [(keras.saving, "save_model"), (keras.saving, "save_weights"), (keras.models, "save_model")]
     for owner, name in slots:
         if hasattr(owner, name):
-            wrap((owner, name), functools.partial(write, f"Keras's {name}", 1, "filepath"))
+            wrap((owner, name), functools.partial(write_at, f"Keras's {name}", "filepath", 1))

@@ -6,7 +6,7 @@ it at once. That is FSDP's scheme, applied to operations and not to modules, so 
 
 
 def install() -> None:
-    # A script that uses JAX gets its refusal from this package too, and may not have PyTorch.
+    # A script for another framework gets its refusal from this package too, and may not have PyTorch.
     from halay._auto.lockstep import lockstep
     from halay._auto.shard import compilers, gradients, loading, memory, parameters, saving
 

@@ -8,6 +8,10 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from halay._auto.patching import wrap
+from halay._auto.torch._compat import leaf_of
+from halay.torch._compat import current_backward, current_node
+
 _Wrapper = TypeVar("_Wrapper", bound=Tensor)
 Operation = torch._ops.OpOverload
 no_torch_function: Any = torch._C._disabled_torch_function_impl
@@ -54,21 +58,17 @@ def apply_to_wrapper(operation: Operation, *args: Any, **kwargs: Any) -> Any:
 
 
 def is_in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return current_backward() != -1
 
 
 def is_in_backward_formula() -> bool:
     """As opposed to the adding of a finished gradient to `.grad`, and the script's hooks around that."""
-    return is_in_backward() and leaf_of(torch._C._current_autograd_node()) is None
+    return is_in_backward() and leaf_of(current_node()) is None
 
 
 def around_backward(run: Callable[..., Any]) -> None:
     """`backward()` and `autograd.grad()` then call `run(engine, roots, ...)` in place of `engine(roots, ...)`."""
-    vars(torch.autograd)["_engine_run_backward"] = functools.partial(run, vars(torch.autograd)["_engine_run_backward"])
-
-
-def leaf_of(node: Any) -> Tensor | None:
-    return node.variable if type(node) is torch._C._functions.AccumulateGrad else None  # type: ignore[attr-defined]
+    wrap((torch.autograd, "_engine_run_backward"), run)
 
 
 def own_parameters(module: torch.nn.Module) -> Iterator[torch.nn.Parameter]:
@@ -77,36 +77,28 @@ def own_parameters(module: torch.nn.Module) -> Iterator[torch.nn.Parameter]:
 
 def after_conversion(callback: Callable[[torch.nn.Module], None]) -> None:
     """`to()`, `to_empty()` and the like then call it for each module, children first."""
-    convert = torch.nn.Module._apply
 
-    @functools.wraps(convert)
-    def convert_and_call(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def convert_and_call(convert: Callable[..., Any], module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         result = convert(module, *args, **kwargs)
         callback(module)
         return result
 
-    torch.nn.Module._apply = convert_and_call  # type: ignore[method-assign, assignment]
+    wrap((torch.nn.Module, "_apply"), convert_and_call)
 
 
 def before_scripting(callback: Callable[[torch.nn.Module], None]) -> None:
     """`torch.jit.script` itself cannot be wrapped, since it looks for names in its caller's frame."""
-    create = torch.jit._recursive.create_script_module
 
-    @functools.wraps(create)
-    def call_and_create(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def call_and_create(create: Callable[..., Any], module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         callback(module)
         return create(module, *args, **kwargs)
 
-    vars(torch.jit._recursive)["create_script_module"] = call_and_create
+    wrap((torch.jit._recursive, "create_script_module"), call_and_create)
 
 
 def shares_memory(tensor: Tensor) -> bool:
     storage = tensor.untyped_storage()  # This object counts too.
     return torch._C._storage_Use_Count(storage._cdata) > 2
-
-
-def has_hooks(tensor: Tensor) -> bool:
-    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
 def is_state_dict(value: object) -> bool:
@@ -140,4 +132,4 @@ def parameter_recipe(data: Tensor, requires_grad: bool, state: dict[str, Any]) -
 
 def around_archive(run: Callable[..., Any]) -> None:
     """`torch.save` then calls `run(write, value, archive, ...)` in place of `write(value, archive, ...)`."""
-    vars(torch.serialization)["_save"] = functools.partial(run, torch.serialization._save)
+    wrap((torch.serialization, "_save"), run)

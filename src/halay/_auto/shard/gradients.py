@@ -13,6 +13,8 @@ from torch import Tensor
 
 from halay._auto.shard import _compat, store
 from halay._auto.shard.tensor import Spread, fills_store, flatten, is_aligned, whole, wrap
+from halay._auto.torch import graph
+from halay._auto.torch._compat import leaf_of
 
 
 def install() -> None:
@@ -31,17 +33,9 @@ def _run(engine: Callable[..., Any], roots: Sequence[Any], *args: Any, **kwargs:
 
 def _uses(roots: Sequence[Any]) -> Iterator[tuple[Any, dict[int, Spread]]]:
     """The nodes that give a gradient to spread leaves, with those leaves by their position."""
-    seen: set[Any] = {root.grad_fn if isinstance(root, Tensor) else root.node for root in roots} - {None}
-    pending = list(seen)
-    while pending:
-        node, leaves = pending.pop(), {}
-        for position, (following, _) in enumerate(node.next_functions):
-            if isinstance(leaf := _compat.leaf_of(following), Spread):
-                leaves[position] = leaf
-            elif following is not None and following not in seen:
-                seen.add(following)
-                pending.append(following)
-        if leaves:
+    for node in graph.nodes(roots):
+        sources = enumerate(leaf_of(source) for source, _ in node.next_functions)
+        if leaves := {position: leaf for position, leaf in sources if isinstance(leaf, Spread)}:
             yield node, leaves
 
 

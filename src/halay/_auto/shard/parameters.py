@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from halay._auto.lockstep import lockstep
 from halay._auto.shard import _compat, meetings, memory, operations, store
 from halay._auto.shard.tensor import Spread, alias, attributes, spread, whole
+from halay._auto.torch._compat import has_gradient_hooks
 from halay._auto.torch.policy import policy
 
 # Smaller tensors, such as biases, would save less memory than their exchanges cost in time.
@@ -79,7 +80,7 @@ def _needs_whole_weight(module: nn.Module) -> bool:
 
 def _make_spread(parameter: nn.Parameter) -> None:
     label = _labels.pop(id(parameter)) if _waiting.pop(id(parameter), None) is not None else None
-    if is_worth_spreading(parameter) and not (_compat.has_hooks(parameter) or id(parameter) in _kept_whole):
+    if is_worth_spreading(parameter) and not (has_gradient_hooks(parameter) or id(parameter) in _kept_whole):
         divide = alias if _compat.shares_memory(parameter) else spread
         with torch.inference_mode(parameter.is_inference()):
             _become(parameter, nn.Parameter(divide(parameter, label), parameter.requires_grad))

@@ -1,8 +1,8 @@
-"""Stops a script that computes with JAX, which `--shard` would only repeat on every rank."""
+"""Stops a script that computes with another framework, which `--shard` would only repeat on every rank."""
 
 import sys
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 from halay._auto.imports import when_imported
 from halay._auto.ledger import ledger
@@ -10,7 +10,15 @@ from halay._auto.ledger import ledger
 _COMPILED = "/jax/core/compile/backend_compile_duration"
 
 
-def install() -> None:
+def refuse_model(framework: str, /, *args: Any, **kwargs: Any) -> NoReturn:
+    """In place of a function that only a model of that framework calls."""
+    raise RuntimeError(
+        f"--shard spreads only PyTorch models, but this script has a {framework} model. Start it with --auto, which "
+        "splits each batch and keeps a whole copy of the model on every rank."
+    )
+
+
+def watch_for_jax() -> None:
     """An import proves nothing, since libraries import JAX just because it is there."""
     when_imported("jax", _listen)
 

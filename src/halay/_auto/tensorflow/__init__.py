@@ -2,7 +2,8 @@
 
 import functools
 
-from halay._auto.patching import refuse_shard, wrap
+from halay._auto.patching import wrap
+from halay._auto.shard.refusal import refuse_model
 from halay._auto.tensorflow import _compat, functions, intercept, loading, seeds, tapes, writers
 from halay._config import Mode
 
@@ -13,7 +14,7 @@ def install(mode: Mode) -> None:
     writers.install()
     if mode is Mode.SHARD:
         # An import proves nothing: a PyTorch script may use TensorFlow for its data or its logs.
-        refuse = functools.partial(refuse_shard, "TensorFlow")
+        refuse = functools.partial(refuse_model, "TensorFlow")
         functions.wrap_modules(refuse)
         wrap(_compat.TAPE_STARTS, refuse)
         return

@@ -105,6 +105,11 @@ def as_tf_variable(variable: Any) -> Any:
     return value if isinstance(value, tf.Variable) else None
 
 
+def is_tracking_attribute(name: str) -> bool:
+    """Whether it is one in which TensorFlow lists a module's parts for checkpoints."""
+    return name.startswith("_self_")
+
+
 def is_compiled(function: Any) -> bool:
     return bool(function._jit_compile)
 

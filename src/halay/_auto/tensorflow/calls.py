@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from halay._auto.reachable import Containers
-from halay._auto.tensorflow._compat import as_tf_variable
+from halay._auto.tensorflow._compat import as_tf_variable, is_tracking_attribute
 from halay._auto.tensorflow.state import Unsplittable
 
 _LIBRARIES = ("keras.", "tf_keras.", "tensorflow.")
@@ -177,7 +177,7 @@ class Call:
                 for name in vars(member).keys() - self.library_attributes:
                     value, contents = earlier.get(name, (_MISSING, None))
                     old, new = list(_flat(contents)), list(_flat(vars(member)[name]))
-                    if name.startswith("_self_") or list(map(id, old)) == list(map(id, new)):
+                    if is_tracking_attribute(name) or list(map(id, old)) == list(map(id, new)):
                         continue
                     has_tensor = any(isinstance(leaf, tf.Tensor) for leaf in new)
                     if id(member) in own and has_tensor:

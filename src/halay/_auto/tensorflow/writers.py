@@ -12,8 +12,9 @@ import tensorflow as tf
 
 from halay._auto import effects
 from halay._auto.effects import originals, single
+from halay._auto.effects.calls import read_at, with_path
 from halay._auto.lockstep import lockstep
-from halay._auto.patching import with_path, wrap, write
+from halay._auto.patching import wrap
 from halay._auto.tensorflow import _compat
 
 
@@ -21,25 +22,20 @@ def install() -> None:
     for slot, paths in _compat.FILE_CHANGES.items():
         wrap(slot, functools.partial(_change, f"tf.io.gfile's {slot[1]}", paths))
     for slot in _compat.FILE_READS:
-        wrap(slot, lambda original, path, *args: original(effects.real_name(path), *args))
+        wrap(slot, functools.partial(read_at, "path", 0))
     wrap(_compat.WRITABLE_FILE, _Writable)
     wrap(_compat.CHECKPOINT_SAVE, _save_checkpoint)
-    wrap(_compat.CHECKPOINT_RESTORE, functools.partial(_read, 1, "save_path"))
+    wrap(_compat.CHECKPOINT_RESTORE, functools.partial(read_at, "save_path", 1))
     wrap(_compat.DATASET_CACHE, _cache)
-    wrap((tf.saved_model, "save"), functools.partial(write, "tf.saved_model.save", 1, "export_dir"))
-    wrap((tf.saved_model, "load"), functools.partial(_read, 0, "export_dir"))
-    wrap((tf.data.Dataset, "save"), functools.partial(write, "Dataset.save", 1, "path"))
+    wrap((tf.saved_model, "save"), functools.partial(effects.write_at, "tf.saved_model.save", "export_dir", 1))
+    wrap((tf.saved_model, "load"), functools.partial(read_at, "export_dir", 0))
+    wrap((tf.data.Dataset, "save"), functools.partial(effects.write_at, "Dataset.save", "path", 1))
     wrap((tf.io, "write_file"), _write_file)
     wrap((tf.summary, "create_file_writer"), _create_file_writer)
     wrap((tf.io.TFRecordWriter, "__init__"), _open_records)
     for name in ("flush", "close"):
         wrap((tf.io.TFRecordWriter, name), _finish_records)
     wrap((tf.io.TFRecordWriter, "__exit__"), lambda original, writer, *_: writer.close())
-
-
-def _read(position: int, keyword: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-    function, path = with_path(position, keyword, original, args, kwargs)
-    return function(effects.real_name(path) if isinstance(path, str | os.PathLike) else path)
 
 
 def _change(place: str, count: int, original: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -50,7 +46,7 @@ def _change(place: str, count: int, original: Any, /, *args: Any, **kwargs: Any)
 
 
 def _save_checkpoint(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-    function, prefix = with_path(1, "file_prefix", original, args, kwargs)
+    function, prefix = with_path("file_prefix", 1, original, args, kwargs)
     if not tf.executing_eagerly():
         return function(prefix)
     return effects.write_once("a checkpoint", function, _as_path(prefix))

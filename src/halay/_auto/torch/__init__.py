@@ -1,12 +1,12 @@
 """Plain PyTorch scripts."""
 
-import functools
 import importlib
 from typing import Any
 
 import torch
 
 from halay._auto.lockstep import lockstep
+from halay._auto.patching import wrap
 from halay._auto.torch import backward, calls, loaders
 from halay._auto.torch._compat import intercept_calls
 from halay._config import Mode, usable_cores
@@ -20,7 +20,8 @@ def install(mode: Mode) -> None:
         loaders.install()
     backward.install()
     intercept_calls(calls.call_module)
-    _refuse_process_groups()
+    if torch.distributed.is_available():
+        wrap((torch.distributed, "init_process_group"), _refuse_process_group)
     threads = torch.get_num_threads()
 
     def take_all_cores() -> None:
@@ -30,12 +31,5 @@ def install(mode: Mode) -> None:
     lockstep.when_alone(take_all_cores)
 
 
-def _refuse_process_groups() -> None:
-    if not torch.distributed.is_available():
-        return
-
-    @functools.wraps(torch.distributed.init_process_group)
-    def refuse(*args: Any, **kwargs: Any) -> None:
-        current.refuse_if_borrowed("init_process_group()")
-
-    vars(torch.distributed)["init_process_group"] = refuse
+def _refuse_process_group(*args: Any, **kwargs: Any) -> None:
+    current.refuse_if_borrowed("init_process_group()")

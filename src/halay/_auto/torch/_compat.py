@@ -1,7 +1,9 @@
 """Every use of PyTorch's private API in this package. tests/auto/torch/test_compat.py pins each."""
 
 import contextlib
+import copy
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 from halay._importing import require
@@ -13,6 +15,7 @@ import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef as StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
+from torch.utils.data import DataLoader
 
 Call = Callable[..., Any]
 
@@ -55,6 +58,18 @@ def unobserved() -> Iterator[None]:
 
 def intercept_calls(call: Call) -> None:
     nn.Module._call_impl = call  # type: ignore[method-assign]
+
+
+def called_module(frame: FrameType) -> nn.Module | None:
+    """The module, if this frame is that of its `__call__`."""
+    return frame.f_locals["self"] if frame.f_code.co_name == "_wrapped_call_impl" else None
+
+
+def with_batch_sampler(loader: DataLoader[Any], batch_sampler: object) -> DataLoader[Any]:
+    """A copy, which has none of the loader's persistent workers."""
+    twin = copy.copy(loader)
+    vars(twin).update(batch_sampler=batch_sampler, _iterator=None)
+    return twin
 
 
 def children(module: nn.Module) -> list[nn.Module]:
@@ -104,6 +119,14 @@ _PYTHON = torch._C.DispatchKey.Python
 def node_number(node: Any) -> int:
     """Rises in the order of creation. That of a leaf's node is higher than any other."""
     return int(node._sequence_nr())
+
+
+def leaf_of(node: Any) -> Tensor | None:
+    """The tensor to whose `.grad` this node adds, if it is of that kind."""
+    return node.variable if type(node) is _ACCUMULATES else None
+
+
+_ACCUMULATES = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 
 
 def gradient_hooks(leaf: Tensor) -> dict[Any, Call]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from halay._auto.torch._compat import node_number
+from halay._auto.torch._compat import leaf_of, node_number
 
 
 def nodes(outputs: Iterable[Any], since: int = 0) -> list[Any]:
@@ -22,4 +22,4 @@ def nodes(outputs: Iterable[Any], since: int = 0) -> list[Any]:
 
 
 def leaves(found: Iterable[Any]) -> list[Any]:
-    return [node.variable for node in found if not node.next_functions and hasattr(node, "variable")]
+    return [leaf for leaf in map(leaf_of, found) if leaf is not None]

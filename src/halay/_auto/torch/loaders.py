@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import copy
 import dis
 import functools
 import itertools
@@ -22,6 +21,7 @@ from halay._auto.ledger import ledger
 from halay._auto.lockstep import lockstep
 from halay._auto.rows import own_share
 from halay._auto.torch import trees
+from halay._auto.torch._compat import with_batch_sampler
 from halay._auto.torch.memory import Generators
 from halay._errors import notice
 
@@ -122,8 +122,7 @@ class _Shares:
 class _Batches:
     def __init__(self, loader: DataLoader[Any], plain: Callable[[DataLoader[Any]], Any]) -> None:
         if loader not in _twins or not loader.persistent_workers:
-            _twins[loader] = copy.copy(loader)
-            vars(_twins[loader]).update(batch_sampler=_Shares(loader), _iterator=None)
+            _twins[loader] = with_batch_sampler(loader, _Shares(loader))
         self._loader, self._plain = _twins[loader], plain
         self._shares = cast(_Shares, self._loader.batch_sampler)
         self._iterator: Any = None

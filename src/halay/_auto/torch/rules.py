@@ -12,7 +12,7 @@ from torch import Tensor
 
 from halay._auto.rows import Share
 from halay._auto.torch import axes, exchange, trees
-from halay._auto.torch._compat import Mode, arguments, op_name, unobserved
+from halay._auto.torch._compat import Mode, arguments, called_module, op_name, unobserved
 from halay._auto.torch.axes import Axis, Obstacle
 from halay.torch._compat import runs_eagerly
 from halay.torch._sync_batch_norm import batch_norm
@@ -101,8 +101,8 @@ class Region(Mode):
             code = frame.f_code
             if code.co_filename == torch.utils.checkpoint.__file__:
                 self.is_recomputed = True
-            elif code.co_name == "_wrapped_call_impl":
-                steps.append(self._numbers.get(id(frame.f_locals["self"]), -1))
+            elif (module := called_module(frame)) is not None:
+                steps.append(self._numbers.get(id(module), -1))
             elif not frame.f_globals.get("__name__", "").startswith("halay."):
                 steps.append((code.co_qualname, frame.f_lineno or 0))
             frame = frame.f_back
