@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from halay._auto.generators import Generator
+
 DEPTH = 3
 # What holds more is data, whose entries are not searched for further containers.
 _SEARCHED = 256
@@ -21,10 +23,10 @@ _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "
 class Containers:
     def __init__(self) -> None:
         self._saved: dict[int, tuple[Any, list[Any], str]] = {}
-        self.generators: list[Any] = []
+        self.generators: list[Generator] = []
 
     def note(self, value: Any, label: str, depth: int) -> None:
-        if isinstance(value, random.Random | np.random.RandomState | np.random.Generator):
+        if isinstance(value, Generator):
             self.generators += [] if isinstance(value, random.SystemRandom) else [value]
         elif isinstance(value, list | dict | set | collections.deque | types.CellType | tuple) or _is_tally(value):
             if id(value) in self._saved:

@@ -7,13 +7,13 @@ and takes nothing from the script's random streams.
 import concurrent.futures
 import contextlib
 import dataclasses
-import random
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
+from halay._auto.generators import PythonGenerators
 from halay._auto.tensorflow import _compat, samples
 from halay._auto.tensorflow.calls import Call, Result
 from halay._auto.tensorflow.cost import Cost
@@ -97,7 +97,7 @@ class _Checker:
     def run(self, candidates: Iterator[list[Any]], needs_trace: bool) -> Plan:
         if not all(map(_has_value, self._call.weights())):
             raise NotYet
-        streams = random.getstate(), np.random.get_state()
+        streams = PythonGenerators()
         with samples.full_precision(), tf.variable_creator_scope(_create_nothing):
             whole = self._first_pass(candidates)
             try:
@@ -110,8 +110,7 @@ class _Checker:
                 if self._is_repeatable(whole):
                     raise
                 # Not in any other case: a loader's thread may be drawing from these streams.
-                random.setstate(streams[0])
-                np.random.set_state(streams[1])
+                streams.restore()
                 raise Unsplittable("it gives another result each time, as with NumPy's random numbers") from None
         return self._plan
 

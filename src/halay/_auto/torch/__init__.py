@@ -7,8 +7,7 @@ import torch
 
 from halay._auto.lockstep import lockstep
 from halay._auto.patching import wrap
-from halay._auto.torch import backward, calls, loaders
-from halay._auto.torch._compat import intercept_calls
+from halay._auto.torch import backward, calls, loaders, split_data
 from halay._config import Mode, usable_cores
 from halay._runtime import current
 
@@ -18,8 +17,11 @@ def install(mode: Mode) -> None:
         importlib.import_module("halay._auto.shard").install()
     if mode is Mode.SPLIT_DATA:
         loaders.install()
-    backward.install()
-    intercept_calls(calls.call_module)
+        backward.install(split_data.OwnLosses())
+        calls.install(split_data.forward)
+    else:
+        backward.install(backward.Losses())
+        calls.install(calls.split)
     if torch.distributed.is_available():
         wrap((torch.distributed, "init_process_group"), _refuse_process_group)
     threads = torch.get_num_threads()

@@ -5,17 +5,17 @@ import functools
 import inspect
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 import halay.torch as hvd
 from halay._auto.ledger import ledger
 from halay._auto.lockstep import lockstep
-from halay._auto.torch import divergence, exchange, fingerprints, graph, loaders
+from halay._auto.torch import divergence, exchange, fingerprints, graph
 from halay._auto.torch._compat import gradient_hooks, has_gradient_hooks, is_being_transformed
 from halay._auto.torch.policy import policy
 from halay.torch._compat import runs_eagerly
@@ -25,24 +25,52 @@ _BACKWARD_TO_FORWARD = 3
 
 # The ranks' graphs may differ in ops that a size decides on, so the order of a walk would not do.
 _numbers = WeakIdKeyDictionary()
-_counter, _turns = itertools.count(), itertools.count()
+_counter = itertools.count()
 _gain, _forward_seconds = 1.0, 0.0
 
 
-def install() -> None:
-    torch.autograd.backward = _averaging(torch.autograd.backward, "grad_tensors", _average_leaves)
-    torch.autograd.grad = _averaging(torch.autograd.grad, "grad_outputs", _average_results)
+class Losses:
+    """How the ranks' losses relate. Here every rank has the whole batch's."""
+
+    def choose(self, leaves: list[Tensor]) -> list[Tensor]:
+        """Those whose gradients are averaged."""
+        return leaves
+
+    def evidence(self, losses: Sequence[Any], leaves: list[Tensor]) -> list[fingerprints.Fingerprint]:
+        """What must be the same on every rank. The loss shows whether the labels are, and all else after the model."""
+        return [fingerprints.of_tensor(each) for each in losses if isinstance(each, Tensor)]
+
+    def part(self, stray: int) -> None:
+        """That rank's evidence is not rank 0's."""
+        divergence.part(f"rank {stray} has another loss than rank 0")
+
+    def weight(self, accumulates: bool) -> float:
+        """What this rank's loss counts for, where the mean over the ranks is 1. Only `backward()` accumulates."""
+        return lockstep.size * lockstep.is_leader if divergence.is_parting() else 1.0
+
+    def result(self, source: Any, gradient: Tensor | None) -> Tensor | None:
+        """What `autograd.grad()` returns for it."""
+        return average(gradient)
 
 
-def register(module: nn.Module) -> bool:
-    """Its gradients are averaged from now on, even after an unsplit call: a GPU's differ in the last bits.
+def install(losses: Losses) -> None:
+    torch.autograd.backward = _averaging(torch.autograd.backward, "grad_tensors", losses, accumulates=True)
+    torch.autograd.grad = _averaging(torch.autograd.grad, "grad_outputs", losses, accumulates=False)
 
-    Returns whether any of its parameters is new.
+
+def register(weights: Iterable[Tensor]) -> bool:
+    """Their gradients are averaged from now on, even after an unsplit call: a GPU's differ in the last bits.
+
+    Returns whether any is new.
     """
-    new = [parameter for parameter in module.parameters() if parameter not in _numbers]
-    for parameter in new:
-        _numbers[parameter] = next(_counter)
+    new = [weight for weight in weights if weight not in _numbers]
+    for weight in new:
+        _numbers[weight] = next(_counter)
     return bool(new)
+
+
+def is_registered(tensor: Tensor) -> bool:
+    return tensor in _numbers
 
 
 def expect(gain: float, forward_seconds: float) -> None:
@@ -53,7 +81,7 @@ def expect(gain: float, forward_seconds: float) -> None:
         _forward_seconds += forward_seconds
 
 
-def _averaging(plain: Callable[..., Any], seeds_name: str, finish: Callable[..., Any]) -> Any:
+def _averaging(plain: Callable[..., Any], seeds_name: str, losses: Losses, accumulates: bool) -> Any:
     signature = inspect.signature(plain)
     roots_name = next(iter(signature.parameters))
 
@@ -73,13 +101,10 @@ def _averaging(plain: Callable[..., Any], seeds_name: str, finish: Callable[...,
         if given.pop("is_grads_batched", False):  # vmap cannot see through a collective.
             each = [run({**given, seeds_name: row, "retain_graph": True}) for row in zip(*seeds, strict=True)]
             return tuple(None if rows[0] is None else torch.stack(rows) for rows in zip(*each, strict=True))
-        if (leaves := _shared_leaves(roots)) is None or not _meet([*roots, *seeds], leaves):
+        if (leaves := _shared_leaves(losses, roots)) is None or not _meet(losses, [*roots, *seeds], leaves):
             return plain(**given)
         limit, _forward_seconds = _BACKWARD_TO_FORWARD * _forward_seconds, 0.0
-        weight = lockstep.size * lockstep.is_leader if divergence.is_parting() else 1.0
-        if finish is _average_leaves and loaders.weight is not None:
-            weight = loaders.weight
-        if weight != 1:
+        if (weight := losses.weight(accumulates)) != 1:
             given[seeds_name] = [_weighted(root, seed, weight) for root, seed in zip(roots, seeds, strict=True)]
 
         def differentiate() -> Any:
@@ -88,57 +113,34 @@ def _averaging(plain: Callable[..., Any], seeds_name: str, finish: Callable[...,
 
         # A GPU's nodes would run on another thread, which cannot meet, and in no fixed order with the CPU's.
         with torch.autograd.set_multithreading_enabled(False):
-            return finish(differentiate, leaves, given.get("inputs"))
+            if accumulates:
+                return _average_leaves(differentiate, leaves)
+            return _average_results(losses, differentiate(), given["inputs"])
 
     return averaging
 
 
-def _shared_leaves(roots: Sequence[Any]) -> list[Tensor] | None:
+def _shared_leaves(losses: Losses, roots: Sequence[Any]) -> list[Tensor] | None:
     """Those to average, in the same order on every rank. None if the graph has nothing to do with other ranks."""
     with ledger.checking():
         nodes = graph.nodes(roots)
         leaves = [leaf for leaf in graph.leaves(nodes) if not policy.is_sharded(leaf)]
-    if loaders.weight is not None:
-        loaders.note_backward()
-        _register_weights([leaf for leaf in leaves if leaf not in _numbers])
-        leaves = [leaf for leaf in leaves if leaf in _numbers]
-    leaves.sort(key=lambda leaf: _numbers.get(leaf, math.inf))
+    leaves = sorted(losses.choose(leaves), key=lambda leaf: _numbers.get(leaf, math.inf))
     is_shared = (leaves and leaves[0] in _numbers) or any(map(exchange.crosses_ranks, nodes))
     return leaves if is_shared and not lockstep.is_alone else None
 
 
-def _register_weights(leaves: list[Tensor]) -> None:
-    """With --split-data a leaf is a weight, or else an input, which differs between the ranks or looks like a batch."""
-    if not leaves:
-        return
-    own = [(fingerprints.of_sample(leaf), loaders.is_like_batch(leaf)) for leaf in leaves]
-    notes = lockstep.meet(f"backward() for {len(leaves)} new tensors", own)
-    for leaf, by_rank in zip(leaves, zip(*notes or (), strict=True), strict=False):
-        is_common = fingerprints.first_stray([[fingerprint] for fingerprint, _ in by_rank]) is None
-        if isinstance(leaf, nn.Parameter) or (is_common and not by_rank[0][1]):
-            _numbers[leaf] = next(_counter)
-
-
-def _meet(losses: Sequence[Any], leaves: list[Tensor]) -> bool:
-    """The loss shows whether the labels, and all else after the model call, are the same on every rank."""
+def _meet(losses: Losses, roots: Sequence[Any], leaves: list[Tensor]) -> bool:
+    """Whether the ranks are still together."""
     with ledger.checking():
-        if loaders.weight is None:
-            note = [fingerprints.of_tensor(each) for each in losses if isinstance(each, Tensor)]
-        else:
-            note = [fingerprints.of_sample(leaf) for leaf in leaves[next(_turns) % max(1, len(leaves)) :][:1]]
+        note = losses.evidence(roots, leaves)
     notes = lockstep.meet(f"backward() for {len(leaves)} tensors of {sum(map(Tensor.numel, leaves))} numbers", note)
     if notes is not None and not divergence.is_parting() and (stray := fingerprints.first_stray(notes)) is not None:
-        if loaders.weight is None:
-            divergence.part(f"rank {stray} has another loss than rank 0")
-        else:
-            lockstep.disband(
-                f"rank {stray} has other weights than rank 0. With --split-data each rank has its own training loss, "
-                "so a learning rate must not depend on that. With --auto it may"
-            )
+        losses.part(stray)
     return not lockstep.is_alone
 
 
-def _average_leaves(run: Callable[[], None], leaves: list[Tensor], inputs: Any) -> None:
+def _average_leaves(run: Callable[[], None], leaves: list[Tensor]) -> None:
     """What has accumulated before is the same on every rank, so averaging leaves it as it is."""
     with contextlib.ExitStack() as hooks:
         unhooked = []
@@ -152,24 +154,16 @@ def _average_leaves(run: Callable[[], None], leaves: list[Tensor], inputs: Any) 
             hvd.grouped_allreduce_([leaf.grad for leaf in itertools.compress(graded, is_plain)])  # type: ignore[misc]
     for leaf, is_done in zip(graded, is_plain, strict=True):
         if not is_done:
-            leaf.grad = _average(leaf.grad)
+            leaf.grad = average(leaf.grad)
 
 
-def _average_results(run: Callable[[], Any], leaves: list[Tensor], inputs: Any) -> Any:
-    def average(source: Any, gradient: Tensor | None) -> Tensor | None:
-        if loaders.weight is None:
-            return _average(gradient)
-        if gradient is None or not isinstance(source, Tensor) or source not in _numbers:
-            return gradient
-        return _average(gradient * loaders.weight)
-
-    results = run()
+def _average_results(losses: Losses, results: Any, inputs: Any) -> Any:
     if isinstance(results, dict):
-        return {name: average(inputs[name], gradient) for name, gradient in results.items()}
-    return tuple(map(average, _as_tuple(inputs), results))
+        return {name: losses.result(inputs[name], gradient) for name, gradient in results.items()}
+    return tuple(map(losses.result, _as_tuple(inputs), results))
 
 
-def _average(gradient: Tensor | None) -> Tensor | None:
+def average(gradient: Tensor | None) -> Tensor | None:
     if gradient is None or policy.is_sharded(gradient):
         return gradient
     if gradient.is_sparse:
@@ -180,7 +174,7 @@ def _average(gradient: Tensor | None) -> Tensor | None:
 @contextlib.contextmanager
 def _averaged_first(leaf: Tensor) -> Iterator[None]:
     """The script's own hooks, which may clip the gradient or even step, must get the true one."""
-    handle = leaf.register_hook(_average)
+    handle = leaf.register_hook(average)
     hooks = gradient_hooks(leaf)
     for key in list(hooks)[:-1]:
         hooks[key] = hooks.pop(key)

@@ -1,7 +1,7 @@
 """Splits the outermost call of a module that allows it: each rank computes its rows, and all get the result."""
 
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,12 +12,12 @@ import halay.torch as hvd
 from halay._auto.ledger import ledger
 from halay._auto.lockstep import lockstep
 from halay._auto.rows import own_share
-from halay._auto.torch import backward, divergence, fingerprints, graph, loaders, structure, trees
+from halay._auto.torch import backward, divergence, fingerprints, graph, structure, trees
 from halay._auto.torch._compat import (
     StopRecomputation,
+    intercept_calls,
     is_being_transformed,
     is_compiled,
-    is_ordinary,
     next_node_number,
     plain_call,
 )
@@ -52,34 +52,33 @@ class _Case:
 _cases: dict[int, dict[Hashable, _Case]] = {}
 
 
-def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    """In place of `nn.Module._call_impl`."""
-    if torch.compiler.is_compiling() or not lockstep.can_meet or is_being_transformed():
-        return plain_call(module, *args, **kwargs)
-    if structure.is_keras_layer(module):
-        return structure.call_keras_layer(module, args, kwargs)
-    if structure.is_inside_keras():
-        return plain_call(module, *args, **kwargs)
-    policy.prepare(module)
-    modules = structure.family(module)
-    if not structure.is_worth_splitting(modules):
-        return plain_call(module, *args, **kwargs)
-    return structure.call_with_forward(
-        module, lambda forward, args, kwargs: _forward(Call(modules, forward, args, kwargs)), args, kwargs
-    )
+def install(forward: Callable[[Call], Any]) -> None:
+    """`forward` gets each outermost call of a module that has weights: `split`, or something in front of that."""
 
-
-def _forward(call: Call) -> Any:
-    if divergence.is_parting():
+    def run(call: Call) -> Any:
+        if not divergence.is_parting():
+            return forward(call)
         divergence.leave_if_free()
         return call.run_whole()
-    if loaders.weight is not None and (torch.is_grad_enabled() or loaders.is_in_loop()):
-        return _run_own_batch(call)
-    if loaders.weight is not None:
-        # Each rank's batch norms have tracked its own shares. Rank 0's are those that a checkpoint holds.
-        _adopt(call, buffers_of(call.module))
-        if lockstep.is_alone:
-            return call.run_whole()
+
+    def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or not lockstep.can_meet or is_being_transformed():
+            return plain_call(module, *args, **kwargs)
+        if structure.is_keras_layer(module):
+            return structure.call_keras_layer(module, args, kwargs)
+        if structure.is_inside_keras():
+            return plain_call(module, *args, **kwargs)
+        policy.prepare(module)
+        modules = structure.family(module)
+        if not structure.is_worth_splitting(modules):
+            return plain_call(module, *args, **kwargs)
+        return structure.call_with_forward(module, lambda *given: run(Call(modules, *given)), args, kwargs)
+
+    intercept_calls(call_module)
+
+
+def split(call: Call, batches_may_differ: bool = False) -> Any:
+    """If the ranks' batches differ, each computes its own. Unless they may, the ranks also part."""
     case = _case_of(call)
     if not case.is_refused and (obstacle := structure.find_obstacle(call.modules)):
         _refuse(call, case, obstacle)
@@ -87,7 +86,7 @@ def _forward(call: Call) -> Any:
         return _run_layers(call)
     if case.plan is None and structure.is_lazy(call.module):
         return call.run_whole()
-    needs_check = _meet(call, case)
+    needs_check = _meet(call, case, batches_may_differ)
     while needs_check is not None:
         if needs_check and not _check(call, case):
             break
@@ -103,34 +102,12 @@ def _forward(call: Call) -> Any:
     return _run_layers(call) if case.is_refused else call.run_whole()
 
 
-def _run_own_batch(call: Call) -> Any:
-    if structure.is_lazy(call.module):
-        with torch.no_grad():  # Its weights must exist before they are shared and used.
-            call.run_whole()
-    if backward.register(call.module):  # It may have been built in a loop, from this rank's own random numbers.
-        _adopt(call, list(call.module.parameters()))
-    loaders.note_model(call.module)
-    gain = lockstep.size if loaders.is_in_loop() else 1
-    with ledger.sharing(gain) as busy:
-        result = call.run_whole()
-    backward.expect(gain, busy[0])
-    return result
-
-
-def _adopt(call: Call, tensors: list[torch.Tensor]) -> None:
-    """Take rank 0's values."""
-    tensors = [each for each in tensors if is_ordinary(each)]
-    if tensors and lockstep.meet(f"a use of {call.name}, which has {len(tensors)} tensors to share") is not None:
-        for handle in [hvd.broadcast_async_(tensor.data, 0) for tensor in tensors]:
-            hvd.synchronize(handle)
-
-
 def _case_of(call: Call) -> _Case:
     key = id(call.module)
     if key not in _cases:
         _cases[key] = {}
         weakref.finalize(call.module, _cases.pop, key, None)
-    return _cases[key].setdefault(call.signature(), _Case())
+    return _cases[key].setdefault(call.setting.signature, _Case())
 
 
 def _run_layers(call: Call) -> Any:
@@ -147,7 +124,7 @@ def _size_class(call: Call, plan: Plan) -> Hashable:
     return count and count.bit_length()
 
 
-def _meet(call: Call, case: _Case) -> bool | None:
+def _meet(call: Call, case: _Case, batches_may_differ: bool) -> bool | None:
     """Whether the call needs a check, or None if the ranks don't hold the same."""
     with ledger.checking():
         plan, count = case.plan, case.plan and call.count_rows(case.plan.inputs)
@@ -157,13 +134,13 @@ def _meet(call: Call, case: _Case) -> bool | None:
         batch = [fingerprints.of_tensor(each) for each in call.tensors if not policy.is_sharded(each)]
         batch += [fingerprints.of_number(each) for each in call.outline if isinstance(each, int | float)]
         weights = structure.fingerprint_weights(call.module, None if plan is None else case.calls)
-        generators = Generators() if plan is None or plan.draws else None
-    notes = lockstep.meet(f"a call of {call.name}", (needs_check, batch, weights, generators and generators.digest))
+        digest = Generators().digest if plan is None or plan.draws else None
+    notes = lockstep.meet(f"a call of {call.name}", (needs_check, batch, weights, digest))
     if notes is None:
         return None
     needs, batches, all_weights, digests = zip(*notes, strict=True)
     if (stray := fingerprints.first_stray(batches)) is not None:
-        if loaders.weight is None:
+        if not batches_may_differ:
             divergence.part(f"rank {stray} has another batch for {call.name} than rank 0")
         return None
     if len(set(map(len, all_weights))) == 1 and (stray := fingerprints.first_stray(all_weights)) is not None:
@@ -197,7 +174,7 @@ def _check(call: Call, case: _Case) -> bool:
     case.checked_sizes.add(_size_class(call, plan))
     is_soon = plan.is_provisional and case.calls < _FIRST_REPEAT
     case.next_check = max(1, 4 * case.calls) if is_soon else max(_FIRST_REPEAT, 10 * case.calls)
-    backward.register(call.module)
+    backward.register(call.module.parameters())
     return True
 
 

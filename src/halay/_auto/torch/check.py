@@ -114,7 +114,8 @@ class _Trial:
         for inner in ((), ("results",), ("draws",), ("draws", "results")):
             if merged.issuperset(inner):
                 try:
-                    plan = self._run_share(Plan(dims, numbers=self._call.numbers), self._outline, share, inner, merged)
+                    plan = Plan(dims, numbers=self._call.setting.numbers)
+                    plan = self._run_share(plan, self._outline, share, inner, merged)
                     plan.gain = self._measure_gain(plan, self._outline.seconds, share)
                     return plan
                 except _Mismatch as error:

@@ -17,16 +17,18 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
+from halay._auto.generators import PythonGenerators
 from halay._auto.ledger import ledger
 from halay._auto.lockstep import lockstep
+from halay._auto.patching import wrap
 from halay._auto.rows import own_share
 from halay._auto.torch import trees
 from halay._auto.torch._compat import with_batch_sampler
 from halay._auto.torch.memory import Generators
 from halay._errors import notice
 
-# What this rank's last batch counts for, where the mean over the ranks is 1. None without --split-data.
-weight: float | None = None
+# What this rank's last batch counts for, where the mean over the ranks is 1.
+weight = 1.0
 # Each loader's twin is kept, since it may have persistent workers.
 _twins: weakref.WeakKeyDictionary[DataLoader[Any], DataLoader[Any]] = weakref.WeakKeyDictionary()
 _models: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
@@ -48,21 +50,18 @@ def is_like_batch(tensor: torch.Tensor) -> bool:
 
 
 def install() -> None:
-    global weight
-    weight, plain = 1.0, DataLoader.__iter__
+    wrap((DataLoader, "__iter__"), _iterate)
 
-    @functools.wraps(plain)
-    def iterate(loader: DataLoader[Any]) -> Any:
-        # An evaluation gets whole batches. Its figures are then right, and every rank decides alike on them.
-        if not lockstep.can_meet or not torch.is_grad_enabled() or isinstance(loader.batch_sampler, _Shares):
-            return plain(loader)
-        if isinstance(loader.dataset, IterableDataset) or loader.batch_sampler is None:
-            what = f"The DataLoader of {type(loader.dataset).__name__}"
-            ledger.note_unsplit(what, "it has no indices to deal out", "Every rank loads and computes all of it")
-            return plain(loader)
-        return _Batches(loader, plain)
 
-    DataLoader.__iter__ = iterate  # type: ignore[method-assign]
+def _iterate(plain: Callable[[DataLoader[Any]], Any], loader: DataLoader[Any]) -> Any:
+    # An evaluation gets whole batches. Its figures are then right, and every rank decides alike on them.
+    if not lockstep.can_meet or not torch.is_grad_enabled() or isinstance(loader.batch_sampler, _Shares):
+        return plain(loader)
+    if isinstance(loader.dataset, IterableDataset) or loader.batch_sampler is None:
+        what = f"The DataLoader of {type(loader.dataset).__name__}"
+        ledger.note_unsplit(what, "it has no indices to deal out", "Every rank loads and computes all of it")
+        return plain(loader)
+    return _Batches(loader, plain)
 
 
 class _Shares:
@@ -183,23 +182,22 @@ class _Randomness:
 
     def __init__(self) -> None:
         self.loops = 0
-        self._common: tuple[Generators, Any, Any] | None = None
+        self._common: tuple[Generators | PythonGenerators, ...] = ()
 
     def enter(self) -> None:
         self.loops += 1
         if self.loops == 1:
             seed = int(torch.randint(2**31, (), device="cpu")) + lockstep.rank
-            self._common = Generators(), random.getstate(), np.random.get_state()
+            self._common = Generators(), PythonGenerators()
             with lockstep.apart():  # Otherwise every rank would get rank 0's seed.
                 for set_seed in (torch.manual_seed, random.seed, np.random.seed):
                     set_seed(seed)
 
     def leave(self) -> None:
         self.loops -= 1
-        if not self.loops and self._common:
-            self._common[0].restore()
-            random.setstate(self._common[1])
-            np.random.set_state(self._common[2])
+        if not self.loops:
+            for generators in self._common:
+                generators.restore()
 
 
 _randomness = _Randomness()

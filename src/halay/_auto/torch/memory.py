@@ -1,14 +1,13 @@
 """Notices what a model's forward changes besides its result, and undoes it."""
 
-import random
 import zlib
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
+from halay._auto.generators import PythonGenerators
 from halay._auto.reachable import DEPTH, Containers
 from halay._auto.torch._compat import is_ordinary
 from halay._auto.torch.policy import policy
@@ -21,7 +20,10 @@ class Generators:
         self._states = [torch.get_rng_state()]
         if torch.cuda.is_initialized():
             self._states.append(torch.cuda.get_rng_state())
-        self.digest = zlib.crc32(b"".join(state.numpy().tobytes() for state in self._states))
+
+    @property
+    def digest(self) -> int:
+        return zlib.crc32(b"".join(state.numpy().tobytes() for state in self._states))
 
     def restore(self) -> None:
         torch.set_rng_state(self._states[0])
@@ -58,8 +60,7 @@ class PythonState:
             label = "" if type(module).__module__.startswith("torch.nn.") else f"{type(module).__name__}'s attributes"
             self._containers.note(vars(module), label, 1 if policy.is_spread else DEPTH)
             self._containers.note_variables(module)
-        generators = (random.random.__self__, np.random.rand.__self__, *self._containers.generators)  # type: ignore[attr-defined]
-        self._generators = [(generator, _get_state(generator)) for generator in generators]
+        self._generators = PythonGenerators(self._containers.generators)
 
     def restore(self) -> str:
         """Returns what had changed, to complete "it is not split, because ..."."""
@@ -68,29 +69,11 @@ class PythonState:
             if tensor.data_ptr() != data.data_ptr():
                 tensor.data = data
                 change = "it replaces its own weights"
-        for generator, state in self._generators:
-            if repr(_get_state(generator)) != repr(state):
-                _set_state(generator, state)
-                change = "it draws from Python's or NumPy's generator, and so may act differently in each call"
+        if self._generators.restore():
+            change = "it draws from Python's or NumPy's generator, and so may act differently in each call"
         return change
 
 
 def _own_tensors(module: nn.Module) -> list[Tensor]:
     tensors = (*module.parameters(recurse=False), *module.buffers(recurse=False))
     return [tensor for tensor in tensors if is_ordinary(tensor) and not policy.is_sharded(tensor)]
-
-
-def _get_state(generator: Any) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    if isinstance(generator, random.Random):
-        return generator.getstate()
-    state = generator.get_state(legacy=False)
-    return state | {"state": {key: np.asarray(value).tolist() for key, value in state["state"].items()}}
-
-
-def _set_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    else:
-        (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(state)

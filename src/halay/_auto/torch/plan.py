@@ -1,9 +1,10 @@
 """One call of a model, the ways in which it might be split, and a way that has been checked."""
 
+import functools
 import itertools
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +23,13 @@ Dims = tuple[int | None, ...]
 _GUESSES = 10
 
 
+class Setting(NamedTuple):
+    # All that is likely to decide what the model computes, apart from the sizes and values of tensors.
+    signature: Hashable
+    # Those that the signature has rounded.
+    numbers: list[float]
+
+
 class Call:
     def __init__(
         self, modules: list[nn.Module], forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -29,7 +37,6 @@ class Call:
         self.modules, self.forward, self.arguments = modules, forward, (args, kwargs)
         self.module, self.name = modules[0], type(modules[0]).__name__
         self.tensors, self.outline = trees.flatten(self.arguments)
-        self.numbers: list[float] = []  # Those that the signature has rounded.
 
     def run_whole(self) -> Any:
         with lockstep.apart():
@@ -39,8 +46,9 @@ class Call:
         args, kwargs = trees.substitute(self.arguments, self.tensors, tensors)
         return args, kwargs
 
-    def signature(self) -> Hashable:
-        """All that is likely to decide what the model computes, apart from the sizes and values of tensors."""
+    @functools.cached_property
+    def setting(self) -> Setting:
+        """As it was before the model ran."""
         settings: list[Any] = []
         values: list[Any] = []
         for module in self.modules:
@@ -50,13 +58,14 @@ class Call:
                 values += own_attributes(module)
                 values += (read_variable(holder, name) for holder, name in outer_variables(module))
         settings += map(_coarse, values)
-        self.numbers = [value for value in (*values, *self.outline) if isinstance(value, int | float)]
+        numbers = [value for value in (*values, *self.outline) if isinstance(value, int | float)]
         forms = [
             (each.dtype, each.device, each.requires_grad, is_ordinary(each) and tuple(map(_thinness, each.shape)))
             for each in self.tensors
         ]
         modes = torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")
-        return (*settings, *forms, *modes, *dict.fromkeys(map(_coarse, self.outline)), len(self.tensors))
+        others = dict.fromkeys(map(_coarse, self.outline))
+        return Setting((*settings, *forms, *modes, *others, len(self.tensors)), numbers)
 
     def guesses(self) -> Iterator[Dims]:
         """The likeliest first: the rows lie along the first or second dimension of the first tensor."""
@@ -100,7 +109,8 @@ class Plan:
         args, kwargs = call.with_tensors(parts)
         with joint_batch_norm():
             # A step number or the like may open another path, which only watching every op can tell.
-            if self.draws or call.numbers != self.numbers or any(any(sites.values()) for sites in self.rules.values()):
+            is_other = call.setting.numbers != self.numbers
+            if self.draws or is_other or any(any(sites.values()) for sites in self.rules.values()):
                 return Replay(call.modules, self.rules, share).call(call.forward, args, kwargs)
             return call.forward(*args, **kwargs)
 
