@@ -91,3 +91,10 @@ def divide(grad: Any, divisor: Any) -> Any:
     if isinstance(grad, tf.IndexedSlices):
         return tf.IndexedSlices(grad.values / divisor, grad.indices, grad.dense_shape)
     return grad / divisor
+
+
+def add_pass(held: Any, grad: Any, is_due: Any) -> Any:
+    """The sum over a step's passes so far. The variable `held` keeps it, unless this pass completes the step."""
+    total = held + (0 if grad is None else tf.convert_to_tensor(grad))
+    with tf.control_dependencies([held.assign(tf.where(is_due, tf.zeros_like(total), total), read_value=False)]):
+        return tf.identity(total)

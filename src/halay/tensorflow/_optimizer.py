@@ -10,7 +10,7 @@ from halay._api.gradient_options import check_passes, check_reduction
 from halay._request import ReduceOp
 from halay._runtime.process_sets import ProcessSet, global_process_set
 from halay.tensorflow._adasum import AdasumOptimizer
-from halay.tensorflow._gradients import GradientReducer, divide
+from halay.tensorflow._gradients import GradientReducer, add_pass, divide
 from halay.tensorflow._provenance import Provenance
 from halay.tensorflow._wrapper import SUMS, Wrapper, count_pass, local_variable
 
@@ -131,11 +131,7 @@ class _DistributedOptimizer(Wrapper):
         for grad, variable in zip(grads, variables, strict=True):
             shared = () if self._reducer.is_local(variable) else (SUMS,)
             held = local_variable(variable.shape, variable.dtype.base_dtype, *shared)
-            total = held + tf.convert_to_tensor(grad)
-            with tf.control_dependencies(
-                [held.assign(tf.where(is_due, tf.zeros_like(total), total), read_value=False)]
-            ):
-                totals.append(tf.identity(total))
+            totals.append(add_pass(held, grad, is_due))
         # Fetching `is_due` alone must run the pass too, or the branch that skips the update would lose it.
         with tf.control_dependencies(totals):
             return tf.identity(is_due), totals

@@ -12,7 +12,7 @@ import tensorflow as tf
 from halay._keras import _compat
 from halay._keras.distribution import Distributed, Distribution, Options, Sums, add_hooks, innermost, state_of
 from halay._request import ReduceOp
-from halay.tensorflow._gradients import GradientReducer, divide, identity
+from halay.tensorflow._gradients import GradientReducer, add_pass, divide, identity
 from halay.tensorflow._provenance import Provenance
 
 _Method = Callable[..., Any]
@@ -72,15 +72,8 @@ class _State(Distribution):
         """Whether this pass completes a step, and the sums so far of the gradients that are not None."""
         sums = self.sums_for(variables)
         is_due = tf.equal(sums.passes.assign_add(1) % self.options.passes, 0)
-        totals = []
-        for grad, held in zip(grads, sums.totals, strict=True):
-            total = held + (0 if grad is None else tf.convert_to_tensor(grad))
-            with tf.control_dependencies(
-                [held.assign(tf.where(is_due, tf.zeros_like(total), total), read_value=False)]
-            ):
-                if grad is not None:
-                    totals.append(tf.identity(total))
-        return is_due, totals
+        totals = [add_pass(held, grad, is_due) for grad, held in zip(grads, sums.totals, strict=True)]
+        return is_due, [total for total, grad in zip(totals, grads, strict=True) if grad is not None]
 
     def _share_overflow(self, grads: list[Any]) -> list[Any]:
         """An overflow in a local gradient must make every rank skip the step, so it spoils a gradient on each."""
