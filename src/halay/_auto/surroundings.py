@@ -1,8 +1,6 @@
 """Makes a rank's environment look like that of a lone process with one GPU."""
 
-import contextlib
 import os
-from collections.abc import Iterator
 from typing import Any
 
 from halay._config import RENDEZVOUS_VARIABLE, SECRET_VARIABLE, Placement
@@ -10,23 +8,13 @@ from halay._launch.plain import GPU_VARIABLE
 from halay._launch.torchrun import is_set_for_each_rank
 
 _OURS = {RENDEZVOUS_VARIABLE, SECRET_VARIABLE, "MASTER_ADDR", "MASTER_PORT", *Placement().as_environment()}
-_hidden: dict[str, str] = {}
 
 
 def hide_launcher() -> None:
     """Libraries that see LOCAL_RANK or WORLD_SIZE start distributing by themselves, and so could a child process."""
     for name in list(os.environ):
         if name in _OURS or is_set_for_each_rank(name) or name.startswith(("OMPI_COMM_WORLD_", "PMI_", "PMIX_")):
-            _hidden[name] = os.environ.pop(name)
-
-
-@contextlib.contextmanager
-def launcher_shown() -> Iterator[None]:
-    os.environ.update(_hidden)
-    try:
-        yield
-    finally:
-        hide_launcher()
+            del os.environ[name]
 
 
 def keep_own_gpu() -> None:

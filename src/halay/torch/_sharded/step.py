@@ -77,10 +77,7 @@ class Sharding:
     def unshard(self, optimizer: Optimizer) -> None:
         if self.holds_share(optimizer):
             optimizer.state = move_to_devices(self.whole_state(optimizer), optimizer)  # type: ignore[assignment]
-        self.state_replaced()
-
-    def state_replaced(self) -> None:
-        """The shelf stays open until the next step, for members that have yet to fetch the old state."""
+        # The shelf stays open until the next step, for members that have yet to fetch the old state.
         if self._shelf is not None:
             self._shelf.is_wanted = False
 
