@@ -183,16 +183,16 @@ def tf_keras_loss_scalers() -> tuple[type, type]:
 
 
 class MomentsHook:
-    """Sends the statistics of a BatchNormalization layer through `compute_moments`."""
+    """Sends the statistics of a BatchNormalization layer through `_compute_moments`."""
 
-    def compute_moments(self, inputs: Any, axes: list[int], keepdims: bool, mask: Any) -> tuple[Any, Any]:
+    def _compute_moments(self, inputs: Any, axes: list[int], keepdims: bool, mask: Any) -> tuple[Any, Any]:
         raise NotImplementedError
 
     def _moments(self: Any, inputs: Any, *arguments: Any, **keywords: Any) -> Any:
         def keras_3(mask: Any) -> Any:
-            return self.compute_moments(inputs, list(self._reduction_axes), False, mask)
+            return self._compute_moments(inputs, list(self._reduction_axes), False, mask)
 
         def tf_keras(reduction_axes: Any, keep_dims: bool, mask: Any = None) -> Any:
-            return self.compute_moments(inputs, list(reduction_axes), keep_dims, mask)
+            return self._compute_moments(inputs, list(reduction_axes), keep_dims, mask)
 
         return (keras_3 if hasattr(self, "_reduction_axes") else tf_keras)(*arguments, **keywords)

@@ -6,11 +6,11 @@ from halay._api.compression import NoneCompressor
 
 
 class _Cast:
-    dtype: Any
+    _dtype: Any
 
     @classmethod
     def compress(cls, tensor: Any) -> tuple[Any, Any]:
-        return tf.cast(tensor, cls.dtype) if tensor.dtype.is_floating else tensor, tensor.dtype
+        return tf.cast(tensor, cls._dtype) if tensor.dtype.is_floating else tensor, tensor.dtype
 
     @staticmethod
     def decompress(tensor: Any, ctx: Any) -> Any:
@@ -20,13 +20,13 @@ class _Cast:
 class FP16Compressor(_Cast):
     """Sends floating-point tensors as float16."""
 
-    dtype = tf.float16
+    _dtype = tf.float16
 
 
 class BF16Compressor(_Cast):
     """Sends floating-point tensors as bfloat16, which keeps float32's range."""
 
-    dtype = tf.bfloat16
+    _dtype = tf.bfloat16
 
 
 class Compression:

@@ -5,13 +5,13 @@ from halay._api.compression import NoneCompressor
 
 
 class _Cast:
-    dtype: torch.dtype
+    _dtype: torch.dtype
 
     @classmethod
     def compress(cls, tensor: Tensor) -> tuple[Tensor, torch.dtype | None]:
         # What is no tensor goes on to the collective, which refuses it on every rank.
         if isinstance(tensor, Tensor) and tensor.is_floating_point():
-            return tensor.to(cls.dtype), tensor.dtype
+            return tensor.to(cls._dtype), tensor.dtype
         return tensor, None
 
     @staticmethod
@@ -22,13 +22,13 @@ class _Cast:
 class FP16Compressor(_Cast):
     """Sends floating-point tensors as float16."""
 
-    dtype = torch.float16
+    _dtype = torch.float16
 
 
 class BF16Compressor(_Cast):
     """Sends floating-point tensors as bfloat16, which keeps float32's range."""
 
-    dtype = torch.bfloat16
+    _dtype = torch.bfloat16
 
 
 class Compression:

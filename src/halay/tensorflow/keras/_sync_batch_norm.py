@@ -17,7 +17,7 @@ class SyncBatchNormalization(MomentsHook, keras.layers.BatchNormalization):
             raise ValueError("SyncBatchNormalization cannot be fused. Pass fused=False, or leave it out.")
         super().__init__(**kwargs, **({"fused": False} if IS_TF_KERAS else {}))
 
-    def compute_moments(self, inputs: Any, axes: list[int], keepdims: bool, mask: Any) -> tuple[Any, Any]:
+    def _compute_moments(self, inputs: Any, axes: list[int], keepdims: bool, mask: Any) -> tuple[Any, Any]:
         weights = tf.ones_like(inputs)
         if mask is not None:
             weights *= tf.cast(mask, inputs.dtype)[..., None]
