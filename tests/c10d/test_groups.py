@@ -111,6 +111,7 @@ def test_a_script_that_names_other_back_ends_is_left_alone(tmp_path):
     try:
         with default_group(tmp_path, "cpu:gloo"):
             assert dist.group.WORLD.name() == "gloo"
+            dist.barrier()  # Gloo fails a rank that is still connecting when another closes.
     finally:
         dist.Backend._plugins.update(hidden)
 
