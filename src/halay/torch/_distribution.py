@@ -19,7 +19,7 @@ from halay._request import ReduceOp
 from halay._runtime.process_sets import global_process_set
 from halay.torch._adasum_step import step_with_adasum, unscale
 from halay.torch._autograd import differentiable
-from halay.torch._compat import runs_eagerly
+from halay.torch._compat import runs_eagerly, without_step_hooks
 from halay.torch._ownership import owner_of
 from halay.torch._pairing import name_all, reserve_number
 from halay.torch._placeholders import drop_placeholders
@@ -27,7 +27,6 @@ from halay.torch._reducer import Reducer, Unfinished
 from halay.torch._sharded.reducer import LazyReducer
 from halay.torch._sharded.share import move_to_devices
 from halay.torch._sharded.step import Sharding
-from halay.torch._step_hooks import without_hooks
 
 
 class Distribution:
@@ -103,7 +102,9 @@ class Distribution:
             is_unreduced = reducer.is_veiled  # The script takes those for reduced.
         else:
             is_unreduced = reducer.needs_reduction(reducer.number)
-        self.sharding.step(optimizer, is_unreduced, functools.partial(without_hooks(self.plain_class.step), optimizer))
+        self.sharding.step(
+            optimizer, is_unreduced, functools.partial(without_step_hooks(self.plain_class.step), optimizer)
+        )
         return loss
 
     @runs_eagerly
@@ -117,7 +118,7 @@ class Distribution:
                 drop_placeholders(parameters.values())
             if not unscale(optimizer, parameters):
                 return None
-            return without_hooks(self.plain_class.step)(optimizer, *arguments, **keywords)
+            return without_step_hooks(self.plain_class.step)(optimizer, *arguments, **keywords)
 
         if not reducer.reduction.is_needed():
             return update()

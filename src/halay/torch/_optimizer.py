@@ -13,11 +13,10 @@ from halay._api.compression import Compressor, NoneCompressor
 from halay._api.gradient_options import Reduction, check_passes, check_reduction
 from halay._request import ReduceOp
 from halay._runtime.process_sets import ProcessSet, global_process_set
-from halay.torch._compat import mark_as_hooked, reattach_scheduler, runs_eagerly, take_over_unscaling
+from halay.torch._compat import mark_as_hooked, reattach_scheduler, runs_eagerly, take_over_unscaling, with_step_hooks
 from halay.torch._distribution import Distribution, HasDistribution, distribution_of, unshard
 from halay.torch._pairing import check_names, next_number
 from halay.torch._sharded.checks import check_optimizer
-from halay.torch._step_hooks import with_hooks
 
 _Optimizer = TypeVar("_Optimizer", bound=Optimizer)
 
@@ -171,7 +170,7 @@ class _Distributed(HasDistribution):
         return _restore, (distribution.plain_class, state, *settings, distribution.sharding is not None)
 
 
-@with_hooks
+@with_step_hooks
 @runs_eagerly
 def _step_within_hooks(optimizer: _Distributed, /, *arguments: Any, **keywords: Any) -> Any:
     """A hook before the step must see the gradients of whole parameters, and one after it the final weights."""

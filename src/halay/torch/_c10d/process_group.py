@@ -17,6 +17,7 @@ from halay.torch._c10d import requests, sparse
 from halay.torch._c10d.arguments import Tensors, only, only_list, read_options
 from halay.torch._c10d.caller import Caller
 from halay.torch._c10d.work import Several, Work
+from halay.torch._compat import is_served_over_tcp
 
 # The last default group's TCPStore. If rank 0 closed its server with the group, a quicker rank that makes the next
 # default group could connect to it just before, and fail.
@@ -39,9 +40,7 @@ class ProcessGroup(dist.ProcessGroup):
         self._caller = Caller(self._group)
         self._call = self._caller.collective
         if is_default:
-            inner = getattr(self._store, "_underlying_non_prefix_store", None)
-            is_served = isinstance(inner, dist.TCPStore)  # type: ignore[attr-defined]
-            _last_store[:] = [self._store] if is_served else []
+            _last_store[:] = [self._store] if is_served_over_tcp(self._store) else []
 
     def allreduce(self, tensors: Tensors | Tensor, *given: Any, **named: Any) -> Work:
         tensor, options = only(tensors), read_options(given, named)

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from torch import Tensor, optim
 
 from halay._request import ReduceOp
+from halay.torch._compat import without_step_hooks
 from halay.torch._sharded.layout import Form
-from halay.torch._step_hooks import without_hooks
 from halay.torch._tensors import adapter
 
 # A trial could not prove another class right: it may use a norm only at some sizes, steps or values.
@@ -35,8 +35,8 @@ def check_optimizer(optimizer: optim.Optimizer, plain: type[optim.Optimizer], op
 def _changes_update(kind: type, plain: type[optim.Optimizer]) -> bool:
     known = next(base for base in plain.__mro__ if base in _ELEMENT_WISE)
     # Torch may give a class a step() of its own, which only adds the hooks.
-    own = {name: without_hooks(vars(kind)[name]) for name in _UPDATE_METHODS & vars(kind).keys()}
-    return any(method is not without_hooks(getattr(known, name, None)) for name, method in own.items())
+    own = {name: without_step_hooks(vars(kind)[name]) for name in _UPDATE_METHODS & vars(kind).keys()}
+    return any(method is not without_step_hooks(getattr(known, name, None)) for name, method in own.items())
 
 
 def check_parameters(parameters: Mapping[str, Tensor]) -> None:

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import increment_version
 
 from halay._api import signatures
 from halay._api.compression import NoneCompressor
@@ -17,12 +16,11 @@ from halay._api.gradient_options import Reduction
 from halay._engine.engine import Engine
 from halay._request import Joined, Kind, Request, device_types, pack_counts
 from halay.torch._c10d.buffers import Buffers
-from halay.torch._compat import copy_all
+from halay.torch._compat import copy_all, mark_changed
 from halay.torch._plain import find_plain
 from halay.torch._sharded.share import Share
 from halay.torch._tensors import adapter
 
-_MARKS_MANY = torch.__version__ >= "2.6"
 _GRAD = operator.attrgetter("grad")
 _DTYPE = operator.itemgetter(0)
 
@@ -110,8 +108,7 @@ class Lane:
             parts = [flats[index][start:stop] for index, start, stop in self._spans]
             copy_all(parts, list(gathered.split(list(map(len, parts)))))
         # So that autograd refuses a graph with the old weights on every member, and not only on their owners.
-        for changed in [self._parameters] if _MARKS_MANY else self._parameters:
-            increment_version(changed)
+        mark_changed(self._parameters)
 
     def _join(self, pointers: list[int]) -> Joined:
         return [(pointers[index] + offset, size) for index, offset, size in self._byte_spans]
