@@ -32,7 +32,7 @@ class Shortcut(Protocol[T]):
         postscale: float,
         /,
     ) -> T | None:
-        """The call's result. None if it has done nothing, and the call must go the general way."""
+        """The call's result. None if it has done nothing, and the call must go through Python."""
 
 
 class Binding(NamedTuple):
@@ -55,6 +55,8 @@ class Recipe(NamedTuple):
     carry_on: Callable[[Any, str | None, Label, Payloads | None], object]
     # The key of a recipe holds its address.
     dtype: Hashable
+    # As `QuickAdapter.change_marker` gives it, if the call overwrites its tensor on this member.
+    mark_changed: Callable[[tuple[Any]], object] | None = None
 
 
 def shortcut_for(adapter: QuickAdapter[T]) -> Shortcut[T]:
@@ -70,7 +72,7 @@ def _learn(
     prescale: float,
     postscale: float,
 ) -> Recipe | None:
-    """It may raise for a bad call, but must not tell the other ranks: the general way does that."""
+    """It may raise for a bad call, but must not tell the other ranks: the call through Python does that."""
     engine, dtype, shape = engine_of(process_set), tensor.dtype, tuple(tensor.shape)
     size, forms, scales = len(engine.members), ((dtype, shape),), (float(prescale), float(postscale))
     in_place = way in (ALLREDUCE_IN_PLACE, BROADCAST_IN_PLACE)
