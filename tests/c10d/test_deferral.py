@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
-from halay._engine import engine
+from halay._engine import driver
 from halay._engine.execute import Executor
 from halay.torch._c10d.caller import Caller
 from tests.c10d.groups import default_group
@@ -26,7 +26,7 @@ def test_only_the_outermost_backward_reduces_its_own_buckets(tmp_path):
 
     with pytest.MonkeyPatch.context() as patch, default_group(tmp_path) as (rank, _):
         patch.setattr(Caller, "_can_overlap", lambda _: False)
-        patch.setattr(engine, "_TICK_SECONDS", 600)
+        patch.setattr(driver, "_TICK_SECONDS", 600)
         for layer, is_deferred in ((nn.Linear, True), (Nested, False)):
             model = DistributedDataParallel(layer(1, 1))
             loss = model(torch.full((1,), 2.0 * rank, requires_grad=True)).sum()

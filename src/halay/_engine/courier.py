@@ -17,8 +17,9 @@ from typing import TYPE_CHECKING
 from halay import _native
 from halay._config import THREAD_NAME
 from halay._engine.delivery import Delivery
-from halay._engine.faults import StallError, StallWatch, describe_fault
+from halay._engine.faults import cause_of, describe_ending, describe_fault
 from halay._engine.mailroom import Mailroom
+from halay._engine.stalls import StallWatch
 from halay._engine.stopwatch import Stopwatch
 from halay._engine.switch import Refusal, Switch
 from halay._engine.wheel import Wheel
@@ -251,12 +252,10 @@ class Courier:
 
     def _give_up(self, error: BaseException) -> None:
         """A body may be half moved, or its tensor about to be freed. So the set ends, as in a collective."""
-        cause = Cause.FAILED if isinstance(error, Exception) else Cause.INTERRUPTED
-        cause = Cause.STALLED if isinstance(error, StallError) else cause
-        reason = str(error) if isinstance(error, StallError) else f"it was ended by {error!r}"
+        cause = cause_of(error)
         self._transport.abort(cause)
         with self._lock:
-            self._end(cause, self._me, reason)
+            self._end(cause, self._me, describe_ending(error))
         self.close(cause)
 
     def _end(self, cause: Cause, culprit: int, reason: str = "") -> None:

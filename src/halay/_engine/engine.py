@@ -1,12 +1,11 @@
-"""Decides who drives a process set, and by which path.
+"""Labels the calls of one process set, and chooses their path.
 
-A blocking call with nothing else outstanding goes the direct way: it posts a digest of its request, and runs
-at once if every member posted the same. Everything else goes through `Rounds`.
+A blocking call with nothing else outstanding takes the direct path: it posts a digest of its request, and runs
+at once if every member posted the same. Everything else takes the general path, through `Driver` and `Rounds`.
 """
 
 import contextlib
 import functools
-import queue
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -17,29 +16,27 @@ from halay._diagnosis.account import Call
 from halay._engine.controls import Controls
 from halay._engine.courier import Courier
 from halay._engine.devices import Devices
+from halay._engine.driver import Driver
 from halay._engine.execute import Agreed, Executor
-from halay._engine.faults import StallError, StallWatch, describe_fault
+from halay._engine.faults import StallError, cause_of, explain_fault
 from halay._engine.launch_order import Turns, launch_order
 from halay._engine.operation import Operation
 from halay._engine.rounds import Rounds
+from halay._engine.stalls import StallWatch
 from halay._engine.stopwatch import Stopwatch
 from halay._engine.switch import Switch
 from halay._engine.wheel import Claim, Wheel
-from halay._errors import HorovodInternalError
 from halay._native import Channel
 from halay._plan.members import Members, describe_call
 from halay._plan.posts import Announcement, Stance
 from halay._request import Addresses, Kind, Label, Payloads, Request, Signature, pack_counts, unpack_counts
-from halay._transport.interface import Cause, Fault, OnWait, Transport
+from halay._transport.interface import Cause, Fault, Transport
 
 if TYPE_CHECKING:
     from halay._timing.recorder import Recorder
 
 _Result = TypeVar("_Result")
 
-# Signals that land on another thread reach Python's handlers only between waits.
-_TICK_SECONDS = 0.2
-_CLOSE_SECONDS = 10
 _BARRIER = Signature(Kind.BARRIER)
 _JOIN = Signature(Kind.JOIN)
 
@@ -49,7 +46,7 @@ class Engine:
         self,
         members: Members,
         me: int,
-        connect: Callable[[OnWait], Transport],
+        transport: Transport,
         patience: Patience,
         on_lost_rank: Callable[[int], None],
         device_backends: Mapping[str, str],
@@ -66,23 +63,22 @@ class Engine:
         self.recorder: Recorder | None = None
         self.address = address
         self._on_lost_rank = on_lost_rank
-        self._transport = connect(self._check_for_stall)
+        self._transport = transport
+        self.fault = transport.fault
         self._wheel = wheel = Wheel()
-        self._devices = Devices(self._transport, members, me, device_backends, address, lambda: bool(wheel.holder))
-        self._executor = Executor(self._transport, self._devices, members, me)
-        self._rounds = Rounds(self._transport, self._executor, members, me)
+        self._devices = Devices(transport, members, me, device_backends, address, lambda: bool(wheel.holder))
+        self._executor = Executor(transport, self._devices, members, me)
+        self._rounds = rounds = Rounds(transport, self._executor, members, me)
+        self._driver = Driver(transport, rounds, wheel, members, me, self._find_recorder)
         self.stalls = StallWatch(patience, members, me)
-        self.stopwatch = Stopwatch(self._transport)
+        self.stopwatch = Stopwatch(transport)
         self.courier = Courier(
-            members, me, switch, self._transport, self.stalls, self.stopwatch, self._report_loss, self._find_recorder
+            members, me, switch, transport, self.stalls, self.stopwatch, self._report_loss, self._find_recorder
         )
-        self._turns = Turns(self._transport, self.stalls, members.ranks)
+        self._turns = Turns(transport, self.stalls, members.ranks)
         self._names_in_flight: dict[tuple[Kind, Label | None], Operation] = {}
-        self._progress: list[threading.Thread] = []
-        self._is_closed = False
-        rounds = self._rounds
         self.controls = Controls(
-            self._transport, wheel.holder, rounds.unfinished, self._names_in_flight, {}, rounds, wheel.ring
+            transport, wheel.holder, rounds.unfinished, self._names_in_flight, {}, rounds, wheel.ring
         )
 
     @property
@@ -121,8 +117,8 @@ class Engine:
         """After an error on the direct path."""
         if isinstance(error, Fault):
             self._report_loss(error.args[1])
-            raise self._explain(error, describe_call(signature, label)) from None
-        self._abort_for(error)
+            raise explain_fault(error, describe_call(signature, label), self.members, self.me) from None
+        self._transport.abort(cause_of(error))
         raise error
 
     def barrier(self) -> None:
@@ -165,9 +161,10 @@ class Engine:
         if request.name is not None:
             self._names_in_flight[request.signature.kind, label] = operation
         if request.handover is None:
-            self._start(operation)
+            self._driver.start(operation)
         else:
-            operation.turn = self._turns.make(request.signature, label, functools.partial(self._start, operation))
+            start = functools.partial(self._driver.start, operation)
+            operation.turn = self._turns.make(request.signature, label, start)
             with self._aborting():
                 launch_order.enter(operation.turn)
         return operation
@@ -176,7 +173,7 @@ class Engine:
         """Take this member's turn in a call that it cannot make, so that the others raise and don't wait."""
         request = Request(Signature(kind, call=call), name)
         label = next(self._rounds.numbers) if name is None else name
-        self._start(Operation(Announcement(label, request.signature, refusal=reason), request))
+        self._driver.start(Operation(Announcement(label, request.signature, refusal=reason), request))
 
     def poll(self, operation: Operation) -> bool:
         if not operation.is_done:
@@ -214,17 +211,33 @@ class Engine:
             calls.insert(0, (describe_call(signature, label), True))
         return [Call(name, process_set, is_blocking, self.stalls.overdue_for(name)) for name, is_blocking in calls]
 
+    def check_for_stall(self, waited: float) -> None:
+        """The transport's `OnWait`."""
+        _, signature, label = self._wheel.holder[0]
+        late = self._transport.late_members
+        try:
+            if signature is not None:
+                self.stalls.check(describe_call(signature, label), waited, late)
+                return
+            # A joined rank waits for as long as the others have data, which is no stall.
+            watched = (o for o in list(self._rounds.unfinished) if o.is_watched)
+            oldest = next((o for o in watched if o.announcement.signature is not _JOIN), None)
+            if oldest is not None:
+                waited = time.monotonic() - oldest.began
+                self.stalls.check(str(oldest), waited, lambda: late() or self._rounds.missing(oldest))
+        except StallError:
+            self._transport.abort(Cause.STALLED)
+            raise
+
     def close(self, cause: Cause) -> None:
         """Fail what is outstanding, here and on the peers, and release the transport."""
-        self._is_closed = True
+        self._driver.is_closed = True
         self._transport.abort(cause)
         self._wheel.ring()
         self.courier.close(cause)
         # In a signal handler this thread may be the driver, for whom the progress thread would wait.
         if not self._wheel.is_held_by_this_thread():
-            for thread in self._progress:
-                if thread.is_alive() and thread is not threading.current_thread():  # A callback may close.
-                    thread.join(_CLOSE_SECONDS)
+            self._driver.join()
             self._devices.wait_until_ended()
         self._transport.close()
         self.controls.recipes.clear()
@@ -241,7 +254,7 @@ class Engine:
     def _await(self, operation: Operation) -> None:
         if (turn := operation.turn) is not None:
             self.stopwatch.time(operation, self._turns.wait_for, turn)
-        self.stopwatch.time(operation, self._serve, lambda: operation.is_done)
+        self.stopwatch.time(operation, self._driver.serve, lambda: operation.is_done)
 
     def _label(self, request: Request) -> Label | None:
         self._calls += 1
@@ -311,57 +324,9 @@ class Engine:
         operation = Operation(Announcement(label, request.signature, request.payload, stance), request)
         with self._aborting():
             self._rounds.add(operation)
-            self.stopwatch.time(operation, self._serve, lambda: operation.is_done)
+            self.stopwatch.time(operation, self._driver.serve, lambda: operation.is_done)
         self._names_in_flight.clear()
         return self.wait(operation)
-
-    def _start(self, operation: Operation) -> None:
-        with self._aborting():
-            self._rounds.add(operation)
-            if not self._progress or self._is_closed:
-                thread = threading.Thread(target=self._make_progress, name=THREAD_NAME, daemon=True)
-                thread.start()
-                self._progress.append(thread)
-            self._wheel.ring()
-
-    def _make_progress(self) -> None:
-        self._serve(lambda: self._is_closed and not self._rounds.unfinished, self._needs_progress)
-
-    def _needs_progress(self) -> bool:
-        overdue = time.monotonic() - _TICK_SECONDS
-        return self._is_closed or any(not each.is_deferred or each.began < overdue for each in self.unfinished())
-
-    def _serve(self, is_finished: Callable[[], bool], may_drive: Callable[[], bool] = lambda: True) -> None:
-        """Drive rounds while anything is unfinished and nobody else does; otherwise sleep."""
-        unfinished, holder = self._rounds.unfinished, self._wheel.holder
-        claim: Claim = (threading.get_ident(), None, None)
-        with self._wheel.bell() as bell:
-            while not is_finished():
-                try:
-                    has_driven = bool(unfinished) and may_drive() and holder.setdefault(0, claim) is claim
-                    # Another thread may have finished the work between the look and the claim.
-                    if has_driven and unfinished and not is_finished():
-                        self._take_turn()
-                finally:
-                    if holder and holder[0] is claim:
-                        del holder[0]
-                        self._wheel.ring()
-                    self._rounds.call_back()  # Only now, as a callback may make the next call.
-                if not has_driven:
-                    with contextlib.suppress(queue.Empty):
-                        bell.get(timeout=_TICK_SECONDS if unfinished else None)
-
-    def _take_turn(self) -> None:
-        try:
-            self._rounds.take_turn(self._find_recorder)
-        except Fault as fault:
-            self._rounds.fail_all(functools.partial(self._explain, fault), culprit=fault.args[1])
-        except BaseException as error:
-            self._abort_for(error)
-            reason = str(error) if isinstance(error, StallError) else f"it was ended by {error!r}"
-            self._rounds.fail_all(lambda call: HorovodInternalError(f"{call} did not finish: {reason}"))
-            if threading.current_thread().name != THREAD_NAME:
-                raise
 
     def _refuse_reentry(self) -> None:
         if self._wheel.is_held_by_this_thread():
@@ -372,41 +337,16 @@ class Engine:
 
     @contextlib.contextmanager
     def _aborting(self) -> Iterator[None]:
+        """After an error in the block this member is out of step with the others, so none of them may go on."""
         try:
             yield
         except BaseException as error:
-            self._abort_for(error)
+            self._transport.abort(cause_of(error))
             raise
-
-    def _abort_for(self, error: BaseException) -> None:
-        """This member has fallen out of step with the others, so none of them may go on."""
-        cause = Cause.FAILED if isinstance(error, Exception) else Cause.INTERRUPTED
-        self._transport.abort(Cause.STALLED if isinstance(error, StallError) else cause)
-
-    def _explain(self, fault: Fault, call: str) -> HorovodInternalError:
-        cause, culprit = fault.args
-        return HorovodInternalError(describe_fault(call, Cause(cause), culprit, self.members, self.me))
 
     def _report_loss(self, culprit: int | None) -> None:
         if culprit is not None and culprit != self.me:
             self._on_lost_rank(self.members.ranks[culprit])
-
-    def _check_for_stall(self, waited: float) -> None:
-        _, signature, label = self._wheel.holder[0]
-        late = self._transport.late_members
-        try:
-            if signature is not None:
-                self.stalls.check(describe_call(signature, label), waited, late)
-                return
-            # A joined rank waits for as long as the others have data, which is no stall.
-            watched = (o for o in list(self._rounds.unfinished) if o.is_watched)
-            oldest = next((o for o in watched if o.announcement.signature is not _JOIN), None)
-            if oldest is not None:
-                waited = time.monotonic() - oldest.began
-                self.stalls.check(str(oldest), waited, lambda: late() or self._rounds.missing(oldest))
-        except StallError:
-            self._transport.abort(Cause.STALLED)
-            raise
 
 
 def _record(

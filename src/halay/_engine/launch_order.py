@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from halay._engine.faults import StallWatch
+from halay._engine.stalls import StallWatch
 from halay._errors import list_ranks
 from halay._plan.members import describe_call
 from halay._request import Label, Signature

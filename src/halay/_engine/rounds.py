@@ -39,7 +39,7 @@ class Rounds:
         self._queued.append(operation)
         self._transport.wake()
 
-    def take_turn(self, find_recorder: "Callable[[], Recorder | None]") -> None:
+    def run_one(self, find_recorder: "Callable[[], Recorder | None]") -> None:
         """Take part in one round, and run what it matches."""
         # Only new requests open a round. Without any, wait for a peer's and answer with an empty post.
         if not self._queued and not self._transport.listen():

@@ -12,7 +12,7 @@ from typing import TypeAlias
 
 from halay._request import Label, Signature
 
-# A thread's id, and its call if that goes the direct way. Claims are told apart by identity.
+# A thread's id, and its call if that takes the direct path. Claims are told apart by identity.
 Claim: TypeAlias = tuple[int, Signature | None, Label | None]
 
 

@@ -90,16 +90,16 @@ class Attendance:
     def note_transport(self, transport: Transport, ranks: tuple[int, ...]) -> None:
         self._transports[ranks] = transport
 
-    def note_engine(self, set_id: int, engine: Engine, fault: Callable[[], object]) -> None:
+    def note_engine(self, set_id: int, engine: Engine) -> None:
         members, me = engine.members.ranks, engine.members.ranks[engine.me]
 
         def ask(call: str, suspects: list[int]) -> Diagnosis | None:
             ranks = {number: rank for rank in members if (number := self.numbers[rank]) is not None}
-            diagnosis = consult(Call(call, self._name_set(set_id, members)), me, ranks, suspects, fault)
+            diagnosis = consult(Call(call, self._name_set(set_id, members)), me, ranks, suspects, engine.fault)
             # Ranks whose call has just failed seem to be missing, and the news from another host takes a moment.
             if engine.members.spans_hosts and not set(diagnosis.missing) <= set(suspects):
                 time.sleep(_ALARM_SECONDS)
-            return None if fault() else diagnosis
+            return None if engine.fault() else diagnosis
 
         def ask_peers(call: str, peers: list[int], is_done: Callable[[], bool]) -> Diagnosis:
             ranks = {number: rank for rank in (me, *peers) if (number := self.numbers[rank]) is not None}

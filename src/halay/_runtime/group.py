@@ -79,17 +79,14 @@ class Group:
             lasting.enter_context(presence.attending(attendance))
 
             wiring = Wiring(arrival, launched, ranks, attendance.note_transport, self._report_loss, _WORDING)
-            engine, transport = wiring.make_engine(
-                tuple(range(len(ranks))), functools.partial(wiring.connect_all, call)
-            )
+            engine = wiring.make_engine(tuple(range(len(ranks))), call, functools.partial(wiring.connect_all, call))
             self.engine = engines[0] = engine
-            self.fault = transport.fault
             try:
                 has_timeline = self._introduce()
                 lasting.callback(register.remove, engine)
-                attendance.note_engine(0, engine, transport.fault)
+                attendance.note_engine(0, engine)
                 if name is None and len(ranks) > 1 and not self._is_supervised:
-                    vigil = Vigil(arrival, engine.members, transport.fault, _abort_for_frozen_rank)
+                    vigil = Vigil(arrival, engine.members, engine.fault, _abort_for_frozen_rank)
                     lasting.callback(vigil.close)
                     vigil.start(wiring.hosts, self._agree)
                 attendance.begin_timing(engine, launched, call, has_timeline)
@@ -155,7 +152,7 @@ def _raise_for_a_lost_rank(call: str, ranks: tuple[int, ...]) -> None:
     """A store cannot tell that a rank will never come. An earlier group can."""
     for group in list(_open):
         members = group.engine.members
-        if (fault := group.fault()) and fault[0] in group._departures and members.ranks[fault[1]] in ranks:
+        if (fault := group.engine.fault()) and fault[0] in group._departures and members.ranks[fault[1]] in ranks:
             group._report_loss(members.ranks[fault[1]])
             raise HorovodInternalError(describe_fault(call, Cause(fault[0]), fault[1], members, group.engine.me))
 

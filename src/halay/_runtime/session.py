@@ -51,7 +51,7 @@ class Session:
             self.uses_mpi = settings.uses_mpi and arrival.communicator is not None
             everyone = tuple(range(self.placement.size))
             self._wiring = Wiring(arrival, settings, everyone, self._abort_with_generation, self._report_loss)
-            self._start_engine(GLOBAL_ID, everyone, functools.partial(self._wiring.connect_all, "init()"))
+            self._start_engine(GLOBAL_ID, everyone, "init()", functools.partial(self._wiring.connect_all, "init()"))
             self.ranks[GLOBAL_ID] = everyone
             if settings.launcher is not Launcher.HALAY and len(everyone) > 1:
                 self._keep_vigil(lasting)
@@ -106,7 +106,7 @@ class Session:
             if len(groups) > 1:
                 self._add_across_hosts(set_id, ranks, groups, call)
             elif self.placement.rank in ranks:
-                self._start_engine(set_id, ranks, functools.partial(self._wiring.attach, ranks, call))
+                self._start_engine(set_id, ranks, call, functools.partial(self._wiring.attach, ranks, call))
         self.ranks[set_id] = ranks
         if self._arrival.settings.launcher is not Launcher.HALAY:
             self.agree(call, "added the set")  # Until now, the ranks that hold a rendezvous had to stay.
@@ -139,11 +139,11 @@ class Session:
             raise
         self._attendance.numbers = [address and address.number for address in addresses]
 
-    def _start_engine(self, set_id: int, ranks: tuple[int, ...], connect: Connect) -> None:
-        self.engines[set_id], transport = self._wiring.make_engine(ranks, connect)
+    def _start_engine(self, set_id: int, ranks: tuple[int, ...], call: str, connect: Connect) -> None:
+        self.engines[set_id] = engine = self._wiring.make_engine(ranks, call, connect)
         if set_id == GLOBAL_ID:
-            self._job_fault = transport.fault
-        self._attendance.note_engine(set_id, self.engines[set_id], transport.fault)
+            self._job_fault = engine.fault
+        self._attendance.note_engine(set_id, engine)
 
     def _abort_with_generation(self, transport: Transport, ranks: tuple[int, ...]) -> None:
         """The roster of an elastic job knows of losses that a transport would notice late, or never."""
@@ -179,4 +179,4 @@ class Session:
                 return transport
 
             if rank in ranks:
-                self._start_engine(set_id, ranks, connect)
+                self._start_engine(set_id, ranks, call, connect)

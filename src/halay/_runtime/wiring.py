@@ -10,9 +10,8 @@ from halay._config import Settings, usable_cores
 from halay._control.client import meet
 from halay._control.patience import warning_while_hosts_connect
 from halay._engine.engine import Engine
-from halay._engine.faults import describe_fault
+from halay._engine.faults import explain_fault
 from halay._engine.switch import Abroad, Switch
-from halay._errors import HorovodInternalError
 from halay._plan.members import Members, Wording
 from halay._runtime import hosts
 from halay._runtime.meeting.arrival import Arrival
@@ -43,23 +42,22 @@ class Wiring:
         self._on_transport = on_transport
         self._on_lost_rank = on_lost_rank
         self._wording = wording or Wording()
-        self._call = "init()"  # The latest that has connected ranks.
         self._is_crowded = max(arrival.placement.local_size, launched.placement.local_size) > usable_cores()
 
-    def make_engine(self, ranks: tuple[int, ...], connect: Connect) -> tuple[Engine, Transport]:
+    def make_engine(self, ranks: tuple[int, ...], call: str, connect: Connect) -> Engine:
         # The engine needs the members' hosts, which are known only once the transport is up.
-        stall_checks: list[OnWait] = []
-        transport = connect(lambda waited: stall_checks[0](waited) if stall_checks else None)
+        engine: Engine | None = None
 
-        def hand_over(check: OnWait) -> Transport:
-            stall_checks.append(check)
-            return transport
+        def on_wait(waited: float) -> None:
+            if engine is not None:
+                engine.check_for_stall(waited)
 
+        transport = connect(on_wait)
         members, settings = self._members(ranks), self._arrival.settings
         self._on_transport(transport, members.ranks)
         address = self.hosts.ip_of(self._rank) if self.hosts else "127.0.0.1"
         me = ranks.index(self._rank)
-        with self._connecting(transport, ranks, self._call):
+        with self._connecting(transport, ranks, call):
             switch = Switch(me, len(ranks), self._is_crowded, self._abroad(ranks) if members.spans_hosts else None)
             try:
                 switch.learn(transport.exchange(switch.card))
@@ -67,7 +65,8 @@ class Wiring:
                 switch.close(Cause.FAILED)
                 raise
         backends = settings.device_backends
-        return Engine(members, me, hand_over, settings.stall, self._on_lost_rank, backends, address, switch), transport
+        engine = Engine(members, me, transport, settings.stall, self._on_lost_rank, backends, address, switch)
+        return engine
 
     def connect_all(self, call: str, on_wait: OnWait) -> Transport:
         arrival, ranks = self._arrival, tuple(range(self._arrival.placement.size))
@@ -96,7 +95,7 @@ class Wiring:
 
     def attach(self, ranks: Sequence[int], call: str, on_wait: OnWait) -> _native.Channel:
         """The shared memory of these ranks, which are all on this host."""
-        channel, arrival, self._call = None, self._arrival, call
+        channel, arrival = None, self._arrival
         try:
             with meet(arrival.settings, [arrival.known_as[rank] for rank in ranks], call) as memory:
                 channel = shared_memory.attach(memory, ranks.index(self._rank), len(ranks), self._is_crowded, on_wait)
@@ -115,9 +114,9 @@ class Wiring:
             transport.close()
             if not isinstance(error, Fault):
                 raise
-            (cause, culprit), members, me = error.args, self._members(ranks), ranks.index(self._rank)
-            self._on_lost_rank(members.ranks[culprit])
-            raise HorovodInternalError(describe_fault(call, Cause(cause), culprit, members, me)) from None
+            members = self._members(ranks)
+            self._on_lost_rank(members.ranks[error.args[1]])
+            raise explain_fault(error, call, members, ranks.index(self._rank)) from None
 
     def _abroad(self, ranks: tuple[int, ...]) -> Abroad:
         job, settings = self.hosts, self._arrival.settings
