@@ -4,8 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from halay._engine.delivery import Delivery
 from halay._engine.engine import Engine
+from halay._engine.messages.delivery import Delivery
 from halay._engine.operation import Operation
 from halay._request import Kind, ReduceOp, Request
 from halay._runtime.current import refuse_if_forked

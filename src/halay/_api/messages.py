@@ -9,8 +9,8 @@ from halay._api.adapter import Adapter, T
 from halay._api.blocking import Blocking
 from halay._api.handles import Handle
 from halay._api.operands import has_shared_elements
-from halay._engine.delivery import Delivery
 from halay._engine.engine import Engine
+from halay._engine.messages.delivery import Delivery
 from halay._request import TensorSpec
 from halay._runtime.process_sets import ProcessSet, engine_of, global_process_set
 

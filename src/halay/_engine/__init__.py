@@ -1,1 +1,1 @@
-"""Runs the collectives of one process set: rounds, handles and the progress thread."""
+"""Runs the calls of one process set. Start reading at engine.py."""

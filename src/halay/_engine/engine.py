@@ -14,17 +14,17 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 from halay._config import THREAD_NAME, Patience
 from halay._diagnosis.account import Call
 from halay._engine.controls import Controls
-from halay._engine.courier import Courier
 from halay._engine.devices import Devices
 from halay._engine.driver import Driver
 from halay._engine.execute import Agreed, Executor
 from halay._engine.faults import StallError, cause_of, explain_fault
 from halay._engine.launch_order import Turns, launch_order
+from halay._engine.messages.courier import Courier
+from halay._engine.messages.switch import Switch
 from halay._engine.operation import Operation
 from halay._engine.rounds import Rounds
 from halay._engine.stalls import StallWatch
 from halay._engine.stopwatch import Stopwatch
-from halay._engine.switch import Switch
 from halay._engine.wheel import Claim, Wheel
 from halay._native import Channel
 from halay._plan.members import Members, describe_call

@@ -16,15 +16,11 @@ from halay._request import Label, Signature
 Claim: TypeAlias = tuple[int, Signature | None, Label | None]
 
 
-class Wheel:
-    def __init__(self) -> None:
-        # Take the wheel with `holder.setdefault(0, claim) is claim`, and let go with `del holder[0]`. Those are
-        # written out where they are used, because entering a function is a point at which an interrupt strikes.
-        self.holder: dict[int, Claim] = {}
-        self.bells: set[SimpleQueue[None]] = set()
+class Bells:
+    """Threads that sleep until something may have changed."""
 
-    def is_held_by_this_thread(self) -> bool:
-        return self.holder.get(0, (None,))[0] == threading.get_ident()
+    def __init__(self) -> None:
+        self.bells: set[SimpleQueue[None]] = set()
 
     @contextlib.contextmanager
     def bell(self) -> Iterator[SimpleQueue[None]]:
@@ -40,3 +36,14 @@ class Wheel:
         for bell in tuple(self.bells):
             if bell.empty():
                 bell.put(None)
+
+
+class Wheel(Bells):
+    def __init__(self) -> None:
+        super().__init__()
+        # Take the wheel with `holder.setdefault(0, claim) is claim`, and let go with `del holder[0]`. Those are
+        # written out where they are used, because entering a function is a point at which an interrupt strikes.
+        self.holder: dict[int, Claim] = {}
+
+    def is_held_by_this_thread(self) -> bool:
+        return self.holder.get(0, (None,))[0] == threading.get_ident()

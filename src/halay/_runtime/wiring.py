@@ -11,7 +11,7 @@ from halay._control.client import meet
 from halay._control.patience import warning_while_hosts_connect
 from halay._engine.engine import Engine
 from halay._engine.faults import explain_fault
-from halay._engine.switch import Abroad, Switch
+from halay._engine.messages.switch import Abroad, Switch
 from halay._plan.members import Members, Wording
 from halay._runtime import hosts
 from halay._runtime.meeting.arrival import Arrival

@@ -27,6 +27,10 @@ class Cause(enum.IntEnum):
     FROZEN = 8
 
 
+# A member that leaves for one of these reasons has not failed.
+ORDERLY = (Cause.EXITED, Cause.SHUT_DOWN)
+
+
 class Transport(Protocol):
     """Connects the members of one process set. One thread calls it at a time, but for the last four methods.
 

@@ -12,12 +12,10 @@ import torch.distributed as dist
 
 from halay._config import THREAD_NAME
 from halay._errors import HorovodInternalError, notice
-from halay._transport.interface import Cause, Fault, Transport
+from halay._transport.interface import ORDERLY, Fault, Transport
 from halay._transport.torch_group import Group
 
 _LOOK_SECONDS = 0.05
-# A member that leaves in good order first finishes what it has launched, and so can the others.
-_ORDERLY = (Cause.EXITED, Cause.SHUT_DOWN)
 _DRAIN_SECONDS = 60.0
 _DESTROY_SECONDS = 10.0
 # A back end may see a broken connection before the transport knows whose fault it is.
@@ -74,7 +72,8 @@ class WatchedGroup:
     def _watch(self) -> None:
         while (fault := self._host.fault()) is None:
             self._look_now.wait(_LOOK_SECONDS)
-        is_orderly = fault[0] in _ORDERLY and _wait_while(self._is_busy, _DRAIN_SECONDS)
+        # A member that leaves in good order first finishes what it has launched, and so can the others.
+        is_orderly = fault[0] in ORDERLY and _wait_while(self._is_busy, _DRAIN_SECONDS)
         group, self._group = self._group, None
         assert group is not None
         if is_orderly:

@@ -5,10 +5,10 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from halay._errors import HorovodInternalError
+from halay._engine.messages.link import pack_dtype, unpack_dtype
+from halay._errors import HorovodInternalError, MismatchError
 from halay._plan.members import Members
 from halay._request import Memory, TensorSpec
-from halay._transport.link import pack_dtype
 
 if TYPE_CHECKING:
     from halay._timing.recorder import Recorder
@@ -54,3 +54,16 @@ class Delivery:
     def __str__(self) -> str:
         peer = "any rank" if self.member is None else f"rank {self.members.ranks[self.member]}"
         return f"{'send to' if self.is_send else 'recv from'} {peer}{f' with tag {self.tag}' if self.tag else ''}"
+
+    def mismatch(self, me: int, count: int, dtype: bytes) -> MismatchError:
+        """`count` and `dtype` are the peer's."""
+        assert self.member is not None
+
+        def describe(call: str, member: int, count: int, dtype: bytes) -> str:
+            return f"{self.members.describe([member])} called {call} with {count} element(s) of {unpack_dtype(dtype)}"
+
+        ours, theirs = (me, self.count, self.dtype), (self.member, count, dtype)
+        sender, receiver = (ours, theirs) if self.is_send else (theirs, ours)
+        return MismatchError(
+            f"{self}: {describe('send', *sender)}, but {describe('recv', *receiver)}. The message was dropped."
+        )

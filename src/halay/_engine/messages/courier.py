@@ -1,4 +1,4 @@
-"""Sends and receives between two members of a process set. They bypass its rounds.
+"""Starts sends and receives, and decides which thread moves them.
 
 A thread that waits for one moves the messages itself, for a moment. Otherwise the courier's own thread does, which
 starts with the first call. That one also takes in new links, and looks for lost peers and stalls.
@@ -10,20 +10,21 @@ import os
 import queue
 import threading
 import time
-import traceback
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from halay import _native
 from halay._config import THREAD_NAME
-from halay._engine.delivery import Delivery
 from halay._engine.faults import cause_of, describe_ending, describe_fault
-from halay._engine.mailroom import Mailroom
+from halay._engine.messages import losses
+from halay._engine.messages.callbacks import Callbacks
+from halay._engine.messages.delivery import Delivery
+from halay._engine.messages.mailroom import Mailroom
+from halay._engine.messages.switch import Refusal, Switch
 from halay._engine.stalls import StallWatch
 from halay._engine.stopwatch import Stopwatch
-from halay._engine.switch import Refusal, Switch
-from halay._engine.wheel import Wheel
-from halay._errors import HorovodInternalError, notice
+from halay._engine.wheel import Bells
+from halay._errors import HorovodInternalError
 from halay._plan.members import Members
 from halay._request import Memory, TensorSpec
 from halay._transport import rehearsal
@@ -42,9 +43,6 @@ _THREAD_SPIN_SECONDS = 0.0001
 _NAP_MILLISECONDS = 2
 _TICK_SECONDS = 0.1
 _CLOSE_SECONDS = 10
-_NORMAL = (Cause.EXITED, Cause.SHUT_DOWN)
-# These concern only the calls that need the member. Any other cause ends all.
-_DEPARTURES = (*_NORMAL, Cause.DIED)
 
 
 class Courier:
@@ -70,14 +68,13 @@ class Courier:
         # A signal handler may call shutdown() while its thread holds this.
         self._lock = threading.RLock()
         self._holds_lock: Callable[[], bool] = self._lock._is_owned  # type: ignore[attr-defined]
-        self._sleepers = Wheel()
+        self._sleepers = Bells()
         self._spinners: set[int] = set()
         self._was_driven = False
         self._thread: threading.Thread | None = None
         self._is_asleep = False
         self._kick = -1
-        self._callback_thread: threading.Thread | None = None
-        self._callbacks_due: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self._callbacks = Callbacks(self._room.to_call_back, report_loss)
         self._fault: tuple[Cause, int] | None = None
         self._closed_for: Cause | None = None
 
@@ -158,9 +155,8 @@ class Courier:
         self._sleepers.ring()
         if self._thread is not None and not is_inside:
             self._thread.join(_CLOSE_SECONDS)
-            self._call_back()
-            if self._callback_thread and self._callback_thread is not threading.current_thread():
-                self._callback_thread.join(_CLOSE_SECONDS)
+            self._callbacks.run()
+            self._callbacks.join(_CLOSE_SECONDS)
 
     def _post(self, delivery: Delivery, spec: TensorSpec, start: Callable[[Delivery], None]) -> Delivery:
         if isinstance(self._transport, rehearsal.Rehearsal):
@@ -233,22 +229,7 @@ class Courier:
         if self._sleepers.bells:
             self._sleepers.ring()
         if self._room.to_call_back:
-            self._call_back()
-
-    def _call_back(self) -> None:
-        while self._room.to_call_back:
-            try:
-                delivery = self._room.to_call_back.popleft()
-            except IndexError:  # Another thread was quicker.
-                return
-            on_done, delivery.on_done = delivery.on_done, None
-            assert on_done is not None
-            try:
-                if delivery.culprit is not None:  # Nobody may ever wait for it.
-                    self._report_loss(delivery.culprit)
-                on_done(delivery)
-            except Exception:  # This thread's own call has nothing to do with it.
-                notice(f"the callback of {delivery} failed:\n{traceback.format_exc()}")
+            self._callbacks.run()
 
     def _give_up(self, error: BaseException) -> None:
         """A body may be half moved, or its tensor about to be freed. So the set ends, as in a collective."""
@@ -288,7 +269,7 @@ class Courier:
             try:
                 if is_tick := time.monotonic() >= next_tick:
                     next_tick = time.monotonic() + _TICK_SECONDS
-                self._take_turn(is_tick)
+                self._work(is_tick)
                 self._hand_out()
                 if is_tick:
                     self._check_for_stall()
@@ -301,9 +282,9 @@ class Courier:
         self._switch.close(self._closed_for)
         os.close(kick)
         self._hand_out()
-        self._callbacks_due.put(False)
+        self._callbacks.stop()
 
-    def _take_turn(self, is_tick: bool) -> None:
+    def _work(self, is_tick: bool) -> None:
         room = self._room
         with contextlib.suppress(BlockingIOError):
             os.eventfd_read(self._kick)
@@ -329,54 +310,23 @@ class Courier:
         cut = [member for member, cause in room.gone.items() if cause is Cause.UNREACHABLE]
         if is_tick:
             cut += [link.member for link in room.links if not link.is_local and self._switch.is_cut(link.connection)]
-        if fault and fault[0] not in _DEPARTURES:
+        if fault and fault[0] not in losses.DEPARTURES:
             self._end(Cause(fault[0]), fault[1])
         elif cut:
             self._transport.abort(Cause.UNREACHABLE, cut[0])
             self._end(Cause.UNREACHABLE, cut[0])
-        for delivery in list(room.pending):
-            lost = room.find_lost_peer(delivery) if room.gone else None
-            if lost is not None:
-                cause = room.gone[lost]
-                # A member that leaves after another's death has most likely left because of it.
-                if fault and (fault[1] == lost or fault[0] == Cause.DIED):
-                    cause, lost = Cause(fault[0]), fault[1]
-                text = describe_fault(str(delivery), cause, lost, self._members, self._me)
-                if delivery.member is None and cause in _NORMAL:
-                    text += ", and no other sender is left"
-                room.fail(delivery, HorovodInternalError(text), lost)
-            elif fault:
-                # The set keeps only its first fault. Until then it says that all are there, and from then on links do.
-                if fault[0] == Cause.DIED and not room.watch(fault[1]):
-                    room.gone[fault[1]] = Cause.DIED
-                for member in self._awaited(delivery):
-                    room.watch(member)
-
-    def _awaited(self, delivery: Delivery) -> list[int]:
-        if delivery.member is not None:
-            return [delivery.member]
-        others = (member for member in range(len(self._members)) if member != self._me)
-        return [member for member in others if member not in self._room.gone] or [self._me]
+        losses.fail_stranded(room, fault, self._members, self._me)
 
     def _hand_out(self) -> None:
-        """A callback may wait for a message, which this thread would have to move. So they get their own."""
         self._sleepers.ring()
-        if self._room.to_call_back:
-            if self._callback_thread is None:
-                thread = threading.Thread(target=self._serve_callbacks, name=THREAD_NAME, daemon=True)
-                thread.start()
-                self._callback_thread = thread
-            self._callbacks_due.put(True)
-
-    def _serve_callbacks(self) -> None:
-        while self._callbacks_due.get():
-            self._call_back()
+        self._callbacks.run_elsewhere()
 
     def _check_for_stall(self) -> None:
         with self._lock:
             if (oldest := next(iter(self._room.pending), None)) is None:
                 return
-            awaited, tags = self._awaited(oldest), [] if oldest.is_send else self._room.other_tags(oldest.member)
+            awaited = self._room.awaited(oldest)
+            tags = [] if oldest.is_send else self._room.unmatched.other_tags(oldest.member)
         waited = time.monotonic() - oldest.began
         self._stalls.check_delivery(str(oldest), oldest.is_send, waited, awaited, tags, lambda: oldest.is_done)
 

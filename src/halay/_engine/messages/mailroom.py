@@ -1,4 +1,4 @@
-"""Moves messages over the links, and matches them with receives. It never waits, and its user holds a lock.
+"""Moves messages and their answers over the links. It never waits, and its user holds a lock.
 
 The receiver answers each message when it has taken it, which ends the send. A message that no receive wants yet stays
 in its link, unless something could then wait for ever. In that case it is *held*: copied, and answered.
@@ -9,22 +9,22 @@ from array import array
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
 from halay import _native
-from halay._engine.delivery import Delivery
-from halay._errors import HorovodInternalError, MismatchError
+from halay._engine.messages.delivery import Delivery
+from halay._engine.messages.link import HEAD, Link, say_goodbye
+from halay._engine.messages.unmatched import Held, Unmatched
+from halay._errors import HorovodInternalError
 from halay._plan.members import Members
-from halay._transport.interface import Cause
-from halay._transport.link import HEAD, Link, say_goodbye, unpack_dtype
+from halay._transport.interface import ORDERLY, Cause
 
 # The answers to so many fit into a ring, so a receiver need not wait for the sender to read them.
 _MOST_UNANSWERED = 128
 # A send that is blocked for this long may be part of a longer chain of waits. Its member then takes whatever comes,
-# until it holds this much. A message costs some memory besides its body.
-_LONG_SECONDS, _SPARE_BYTES, _BYTES_BESIDES = 0.05, 64 * 2**20, 512
+# until it holds this much.
+_LONG_SECONDS, _SPARE_BYTES = 0.05, 64 * 2**20
 
 
 class _Outbox:
@@ -51,21 +51,12 @@ class _Inbox:
         self.goodbye = 0
 
 
-class _Held(NamedTuple):
-    member: int
-    elements: int
-    dtype: bytes
-    data: np.ndarray
-
-
 class Mailroom:
     def __init__(self, members: Members, me: int, dial: Callable[[int], Link | None]) -> None:
         self._members, self._me, self._dial = members, me, dial
         self._outboxes: dict[int, _Outbox] = {}
         self._inboxes: tuple[_Inbox, ...] = ()
-        self._posted: dict[int, list[Delivery]] = {}  # Receives without a message, by tag.
-        self._held: dict[int, list[_Held]] = {}  # By tag.
-        self._held_bytes = 0
+        self.unmatched = Unmatched(self._serve_last)
         self.links: list[Link] = []
         self.pipes: tuple[_native.Pipe, ...] = ()
         # Oldest first.
@@ -88,14 +79,10 @@ class Mailroom:
             self._push(outbox, False)
 
     def receive(self, receive: Delivery) -> None:
-        for index, held in enumerate(self._held.get(receive.tag, ())):
-            if receive.member in (None, held.member):
-                _remove(self._held, receive.tag, index)
-                self._held_bytes -= len(held.data) + _BYTES_BESIDES
-                self._hand_over(held, receive)
-                return
-        self._posted.setdefault(receive.tag, []).append(receive)
-        self.pump(False)
+        if held := self.unmatched.post(receive):
+            self._hand_over(held, receive)
+        else:
+            self.pump(False)
 
     def watch(self, member: int) -> _Outbox | None:
         """Make sure of a link to the member, whose end would say that it has left."""
@@ -153,14 +140,17 @@ class Mailroom:
         lost = self.gone.keys() - {inbox.link.member for inbox in self._inboxes}
         if delivery.member is not None:
             return delivery.member if delivery.member in lost else None
-        if died := [member for member in lost if self.gone[member] not in (Cause.EXITED, Cause.SHUT_DOWN)]:
+        if died := [member for member in lost if self.gone[member] not in ORDERLY]:
             return min(died)
         is_own_sender = any(each.is_send and each.member == self._me for each in self.pending)
         return next(reversed(self.gone)) if len(lost) == len(self._members) - 1 and not is_own_sender else None
 
-    def other_tags(self, member: int | None) -> list[int]:
-        """Those of the member's messages that wait for a receive."""
-        return sorted(tag for tag, messages in self._held.items() if any(member in (None, m.member) for m in messages))
+    def awaited(self, delivery: Delivery) -> list[int]:
+        """The members that could end it."""
+        if delivery.member is not None:
+            return [delivery.member]
+        others = (member for member in range(len(self._members)) if member != self._me)
+        return [member for member in others if member not in self.gone] or [self._me]
 
     def finish(self, delivery: Delivery, error: HorovodInternalError | None = None, nanoseconds: int = 0) -> None:
         """`nanoseconds` is how long the receiver took to read the body, if it has measured that."""
@@ -176,8 +166,7 @@ class Mailroom:
 
     def fail(self, delivery: Delivery, error: HorovodInternalError, culprit: int) -> None:
         """Only if no link is moving it any more."""
-        if delivery in (posted := self._posted.get(delivery.tag, [])):
-            _remove(self._posted, delivery.tag, posted.index(delivery))
+        self.unmatched.withdraw(delivery)
         delivery.culprit = culprit
         self.finish(delivery, error)
 
@@ -188,7 +177,8 @@ class Mailroom:
             if link.is_local or not is_in_a_frame:
                 say_goodbye(link.connection, link.is_local, cause)
             link.close()
-        self._outboxes, self._inboxes, self._held = {}, (), {}
+        self._outboxes, self._inboxes = {}, ()
+        self.unmatched.drop_held()
         self._set_links([])
 
     def _set_links(self, links: list[Link]) -> None:
@@ -222,7 +212,7 @@ class Mailroom:
             outbox.answers += 1
             send = outbox.unanswered.popleft()
             fits = count == send.count and dtype == send.dtype
-            self.finish(send, None if fits else self._mismatch(send, count, dtype), nanoseconds)
+            self.finish(send, None if fits else send.mismatch(self._me, count, dtype), nanoseconds)
 
     def _pull(self, inbox: _Inbox, lingers: bool, to_the_end: bool = False) -> None:
         pipe, member = inbox.link.pipe, inbox.link.member
@@ -238,7 +228,7 @@ class Mailroom:
                 inbox.goodbye = -count
                 return
             if (taker := inbox.taker) is None:
-                if (taker := self._claim(member, tag)) is None:
+                if (taker := self.unmatched.claim(member, tag)) is None:
                     # The sends of a member that has gone have failed. Only its goodbye matters, which lies behind.
                     if not to_the_end and not self._must_hold(inbox, answers_seen):
                         return
@@ -256,12 +246,12 @@ class Mailroom:
                 return
             inbox.head, inbox.taker, inbox.read = None, None, 0
             if isinstance(taker, Delivery):
-                error = None if fits else self._mismatch(taker, count, dtype)
+                error = None if fits else taker.mismatch(self._me, count, dtype)
                 took = 0 if taker.recorder is None else time.monotonic_ns() - inbox.taken_at
                 self._answer(inbox, taker.count, taker.dtype, partial(self.finish, taker, error, took), took)
             else:
-                held = _Held(member, count, dtype, taker)
-                if receive := self._claim(member, tag):  # It was posted meanwhile.
+                held = Held(member, count, dtype, taker)
+                if receive := self.unmatched.claim(member, tag):  # It was posted meanwhile.
                     self._answer(inbox, receive.count, receive.dtype, partial(self._hand_over, held, receive))
                 else:
                     self._answer(inbox, count, dtype, partial(self._hold, held, tag))
@@ -279,27 +269,19 @@ class Mailroom:
             inbox.owed = None
             then()
 
-    def _hold(self, held: _Held, tag: int) -> None:
-        if receive := self._claim(held.member, tag):  # It was posted while the answer waited.
+    def _hold(self, held: Held, tag: int) -> None:
+        if receive := self.unmatched.claim(held.member, tag):  # It was posted while the answer waited.
             self._hand_over(held, receive)
         else:
-            self._held.setdefault(tag, []).append(held)
-            self._held_bytes += len(held.data) + _BYTES_BESIDES
+            self.unmatched.hold(held, tag)
 
-    def _claim(self, member: int, tag: int) -> Delivery | None:
-        for index, receive in enumerate(self._posted.get(tag, ())):
-            if receive.member is None:
-                receive.member = member
-                # The others come first next time, so that a quick sender cannot shut them out.
-                self._inboxes = tuple(sorted(self._inboxes, key=lambda inbox: inbox.link.member == member))
-            if receive.member == member:
-                _remove(self._posted, tag, index)
-                return receive
-        return None
+    def _serve_last(self, member: int) -> None:
+        """After a receive from any member has taken this one's message, so that it cannot shut the others out."""
+        self._inboxes = tuple(sorted(self._inboxes, key=lambda inbox: inbox.link.member == member))
 
     def _must_hold(self, inbox: _Inbox, answers_seen: int) -> bool:
         member = inbox.link.member
-        if any(receive.member in (None, member) for receives in self._posted.values() for receive in receives):
+        if self.unmatched.expects(member):
             return True  # Its message may lie behind this one.
         for send, limits in list(self.blocking.items()):
             # If the answer came before this message, that thread is about to go on, most likely to receive it.
@@ -311,32 +293,14 @@ class Mailroom:
             # To take what is sent in return for those answers would let a quick sender fill the memory.
             if answers_seen <= limits.setdefault(member, inbox.answers):
                 return True
-            if self._held_bytes < _SPARE_BYTES and time.monotonic() - send.began > _LONG_SECONDS:
+            if self.unmatched.held_bytes < _SPARE_BYTES and time.monotonic() - send.began > _LONG_SECONDS:
                 return True
         return False
 
-    def _hand_over(self, held: _Held, receive: Delivery) -> None:
+    def _hand_over(self, held: Held, receive: Delivery) -> None:
         receive.member = held.member
         if (held.elements, held.dtype, len(held.data)) != (receive.count, receive.dtype, receive.size):
-            self.finish(receive, self._mismatch(receive, held.elements, held.dtype))
+            self.finish(receive, receive.mismatch(self._me, held.elements, held.dtype))
         elif not receive.is_done:
             _native.copy_into(receive.memory, _native.address_of(held.data), receive.size)
             self.finish(receive)
-
-    def _mismatch(self, delivery: Delivery, count: int, dtype: bytes) -> MismatchError:
-        """`count` and `dtype` are the peer's."""
-        assert delivery.member is not None
-        sides = [(self._me, delivery.count, delivery.dtype), (delivery.member, count, dtype)]
-        sent, expected = (
-            f"{self._members.describe([member])} called {call} with {count} element(s) of {unpack_dtype(dtype)}"
-            for call, (member, count, dtype) in zip(
-                ("send", "recv"), sides[:: 1 if delivery.is_send else -1], strict=True
-            )
-        )
-        return MismatchError(f"{delivery}: {sent}, but {expected}. The message was dropped.")
-
-
-def _remove(table: dict[int, list[Delivery]] | dict[int, list[_Held]], tag: int, index: int) -> None:
-    del table[tag][index]
-    if not table[tag]:
-        del table[tag]
