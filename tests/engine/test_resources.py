@@ -1,6 +1,8 @@
 """Memory and CPU use."""
 
 import gc
+import subprocess
+import sys
 import threading
 import time
 from pathlib import Path
@@ -76,3 +78,15 @@ def test_a_long_wait_sleeps():
     before = time.process_time()
     hvd.barrier()
     assert time.process_time() - before < 0.1
+
+
+def test_a_job_on_one_host_loads_nothing_of_the_transport_between_hosts():
+    script = """
+import sys, halay.numpy as hvd
+hvd.init()
+hvd.allreduce(1.0)
+hvd.add_process_set([0])
+print([name for name in sys.modules if name.startswith("halay._transport.between")])
+"""
+    command = [sys.executable, "-m", "halay", "run", "-np", "2", sys.executable, "-c", script]
+    assert subprocess.run(command, capture_output=True, text=True, timeout=60).stdout.count("[]\n") == 2

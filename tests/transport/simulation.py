@@ -21,7 +21,7 @@ from halay._plan.matcher import Matcher
 from halay._plan.members import Members
 from halay._plan.posts import Announcement
 from halay._request import Kind, Signature, pack_counts
-from halay._runtime.hosts import survey
+from halay._runtime.hosts import describe_hosts
 from halay._transport.between import posts
 from halay._transport.between.rounds import ticket_for
 from halay._transport.between.tree import Edge, Tree
@@ -74,7 +74,7 @@ def choosing_addresses(size):
         own, *others = seat.endpoints
         findings = [(other.host, {address.ip: "" for address in other.addresses}) for other in others]
         reports += json.dumps([own, seat.neighbours, findings]).encode() + b"\n"
-    return measure(lambda: len(reports) + len(survey(reports)))
+    return measure(lambda: len(reports) + len(describe_hosts(reports)))
 
 
 class CountingEdge(Edge):

@@ -1,4 +1,7 @@
-"""Connects the hosts of a process set: first their leaders' tree, and then the network for their data."""
+"""Connects the hosts of a process set: first their leaders' tree, and then the network for their data.
+
+A job on one host never imports it.
+"""
 
 import contextlib
 import functools
@@ -8,7 +11,6 @@ import os
 import socket
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import NoReturn
 
 from halay._control.addresses import Address
@@ -16,35 +18,16 @@ from halay._control.discovery import Endpoint, Findings, choose_addresses, descr
 from halay._control.door import ANSWER_SECONDS, CHECK_SECONDS, Check, Door, call
 from halay._control.seating import Seat, tree_neighbours
 from halay._errors import HorovodInternalError, UnreachableError
+from halay._runtime.job_hosts import JobHosts
 from halay._runtime.meeting import mpi
 from halay._runtime.meeting.arrival import Arrival
 from halay._transport import mpi_library
 from halay._transport.between.network import Network
-from halay._transport.between.transport import DOUBT_SECONDS, BetweenHosts, Neighbour
+from halay._transport.between.transport import BetweenHosts, Neighbour
 from halay._transport.interface import Cause, Fault
+from halay._transport.silence import DOUBT_SECONDS
 
 _PURPOSES = ("rounds", "alarms")
-
-
-@dataclass(frozen=True)
-class JobHosts:
-    names: Sequence[str]
-    addresses: Sequence[Address]
-    ranks: Sequence[Sequence[int]]
-
-    @functools.cached_property
-    def host_of(self) -> Mapping[int, int]:
-        return {rank: host for host, ranks in enumerate(self.ranks) for rank in ranks}
-
-    def ip_of(self, rank: int) -> str:
-        return self.addresses[self.host_of[rank]].ip
-
-    def group(self, ranks: Sequence[int]) -> list[list[int]]:
-        """The members of a process set by host."""
-        groups: dict[int, list[int]] = {}
-        for member, rank in enumerate(ranks):
-            groups.setdefault(self.host_of[rank], []).append(member)
-        return list(groups.values())
 
 
 def connect_job(transport: BetweenHosts, arrival: Arrival, seat: Seat, door: Door | None) -> JobHosts:
@@ -67,7 +50,7 @@ def connect_job(transport: BetweenHosts, arrival: Arrival, seat: Seat, door: Doo
         _link(transport, arrival, own.leader, door, parent, len(children), check)
         post = json.dumps([own, seat.neighbours, list(findings.items())]) + "\n"
 
-    answer = json.loads(transport.confer(post.encode(), survey))
+    answer = json.loads(transport.confer(post.encode(), describe_hosts))
     if isinstance(answer, dict):
         raise UnreachableError(**answer)
     hosts = JobHosts(answer[0], [Address(*address) for address in answer[1]], answer[2])
@@ -176,7 +159,7 @@ def _accuse(text: str, member: int, check: Check) -> NoReturn:
     raise UnreachableError(text, [member]) from None
 
 
-def survey(posts: bytes) -> bytes:
+def describe_hosts(posts: bytes) -> bytes:
     """At the first host: every host's name, address and ranks, or else the fields of an error."""
     doors, ranks, found = zip(*map(json.loads, posts.splitlines()), strict=True)
     endpoints = [Endpoint.from_json(fields) for fields in doors]

@@ -13,13 +13,14 @@ from halay._diagnosis.presence import presence
 from halay._engine.engine import Engine
 from halay._plan.members import Members
 from halay._request import Kind, Payloads, Request, Signature
-from halay._runtime import hosts, membership
+from halay._runtime import membership
 from halay._runtime.attendance import Attendance, appear, appear_on_import, register
+from halay._runtime.job_hosts import JobHosts
 from halay._runtime.meeting.arrival import arrive
 from halay._runtime.vigil import Vigil
 from halay._runtime.wiring import Connect, Wiring
 from halay._transport import rehearsal, shared_memory
-from halay._transport.interface import Cause, OnWait, Transport
+from halay._transport.interface import Cause, Transport
 
 GLOBAL_ID = 0
 
@@ -101,10 +102,10 @@ class Session:
         if self.is_aside:
             rehearsal.refuse(call)
         set_id = next(number for number in itertools.count(GLOBAL_ID) if number not in self.ranks)
-        groups = self._wiring.hosts.group(ranks) if self._wiring.hosts else []
+        job = self._wiring.hosts
         with presence.meet(call, [number for rank in ranks if (number := self._attendance.numbers[rank]) is not None]):
-            if len(groups) > 1:
-                self._add_across_hosts(set_id, ranks, groups, call)
+            if job and len(job.group(ranks)) > 1:
+                self._add_across_hosts(set_id, ranks, job, call)
             elif self.placement.rank in ranks:
                 self._start_engine(set_id, ranks, call, functools.partial(self._wiring.attach, ranks, call))
         self.ranks[set_id] = ranks
@@ -164,19 +165,12 @@ class Session:
         if not self.is_aside:
             report_loss(self._arrival.settings, self._arrival.known_as[rank])
 
-    def _add_across_hosts(self, set_id: int, ranks: tuple[int, ...], groups: list[list[int]], call: str) -> None:
-        job, rank = self._wiring.hosts, self.placement.rank
-        assert job is not None
-        is_leader = any(ranks[members[0]] == rank for members in groups)
+    def _add_across_hosts(self, set_id: int, ranks: tuple[int, ...], job: JobHosts, call: str) -> None:
+        rank = self.placement.rank
+        is_leader = any(ranks[members[0]] == rank for members in job.group(ranks))
         with Door(job.ip_of(rank)) if is_leader else contextlib.nullcontext() as door:
             posts = self.agree(call, "opened the set", str(door.port).encode() if door else b"")
             ports = {leader: int(port) for leader, port in enumerate(posts) if port}
-
-            def connect(on_wait: OnWait) -> Transport:
-                host = next(number for number, members in enumerate(groups) if ranks.index(rank) in members)
-                with self._wiring.spanning(ranks, host, groups[host], call, on_wait) as transport:
-                    hosts.connect_subset(transport, self._arrival, job, ranks, door, ports, self._job_fault)
-                return transport
-
             if rank in ranks:
+                connect = functools.partial(self._wiring.connect_subset, ranks, call, door, ports, self._job_fault)
                 self._start_engine(set_id, ranks, call, connect)

@@ -26,9 +26,9 @@ from halay._diagnosis.threads import start_unseen
 from halay._errors import HorovodInternalError, notice
 from halay._plan.members import Members
 from halay._request import Payloads
-from halay._runtime.hosts import JobHosts
+from halay._runtime.job_hosts import JobHosts
 from halay._runtime.meeting.arrival import Arrival
-from halay._transport.between.forks import close_in_children
+from halay._transport.forks import close_in_children
 from halay._transport.interface import Cause
 
 

@@ -2,22 +2,25 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, TypeAlias
 
 from halay import _native
 from halay._config import Settings, usable_cores
 from halay._control.client import meet
+from halay._control.door import Door
 from halay._control.patience import warning_while_hosts_connect
 from halay._engine.engine import Engine
 from halay._engine.faults import explain_fault
 from halay._engine.messages.switch import Abroad, Switch
 from halay._plan.members import Members, Wording
-from halay._runtime import hosts
+from halay._runtime.job_hosts import JobHosts
 from halay._runtime.meeting.arrival import Arrival
 from halay._transport import rehearsal, shared_memory
-from halay._transport.between.transport import BetweenHosts
 from halay._transport.interface import Cause, Fault, OnWait, Transport
+
+if TYPE_CHECKING:
+    from halay._transport.between.transport import BetweenHosts
 
 Connect: TypeAlias = Callable[[OnWait], Transport]
 
@@ -35,7 +38,7 @@ class Wiring:
         wording: Wording | None = None,
     ) -> None:
         """`known_ranks` has the number by which the script knows each rank. It differs for a torch subgroup."""
-        self.hosts: hosts.JobHosts | None = None  # Once all ranks are connected, and only if there are several.
+        self.hosts: JobHosts | None = None  # Once all ranks are connected, and only if there are several.
         self._arrival = arrival
         self._rank = arrival.placement.rank
         self._known_ranks = known_ranks
@@ -74,24 +77,30 @@ class Wiring:
             return rehearsal.Rehearsal(len(ranks))
         if (seat := arrival.seat) is None:
             return self.attach(ranks, call, on_wait)
-        with self.spanning(ranks, seat.host, seat.neighbours, call, on_wait) as transport:
-            self.hosts = hosts.connect_job(transport, arrival, seat, arrival.door)
+        from halay._runtime.hosts import connect_job
+
+        with self._spanning(ranks, seat.host, seat.neighbours, call, on_wait) as transport:
+            self.hosts = connect_job(transport, arrival, seat, arrival.door)
         return transport
 
-    @contextlib.contextmanager
-    def spanning(
-        self, ranks: tuple[int, ...], host: int, members: Sequence[int], call: str, on_wait: OnWait
-    ) -> Iterator[BetweenHosts]:
-        """The block connects the transport to the other hosts."""
-        me, known = ranks.index(self._rank), self._members(ranks).ranks
-        attach = functools.partial(self.attach, [ranks[member] for member in members], call)
-        transport = BetweenHosts(attach, host, members, me, on_wait)
-        with self._connecting(transport, ranks, call):
-            self._on_transport(transport, known)
-            with (
-                contextlib.nullcontext() if me else warning_while_hosts_connect(self._arrival.settings, call, known[0])
-            ):
-                yield transport
+    def connect_subset(
+        self,
+        ranks: tuple[int, ...],
+        call: str,
+        door: Door | None,
+        ports: Mapping[int, int],
+        job_fault: Callable[[], tuple[int, int] | None],
+        on_wait: OnWait,
+    ) -> Transport:
+        """For some of the ranks, which span hosts. Leaders have a `door`, and `ports` has those of all the doors."""
+        from halay._runtime.hosts import connect_subset
+
+        assert self.hosts is not None
+        groups, me = self.hosts.group(ranks), ranks.index(self._rank)
+        host = next(number for number, members in enumerate(groups) if me in members)
+        with self._spanning(ranks, host, groups[host], call, on_wait) as transport:
+            connect_subset(transport, self._arrival, self.hosts, ranks, door, ports, job_fault)
+        return transport
 
     def attach(self, ranks: Sequence[int], call: str, on_wait: OnWait) -> _native.Channel:
         """The shared memory of these ranks, which are all on this host."""
@@ -104,6 +113,23 @@ class Wiring:
                 channel.close()
             raise
         return channel
+
+    @contextlib.contextmanager
+    def _spanning(
+        self, ranks: tuple[int, ...], host: int, members: Sequence[int], call: str, on_wait: OnWait
+    ) -> Iterator["BetweenHosts"]:
+        """The block connects the transport to the other hosts."""
+        from halay._transport.between.transport import BetweenHosts
+
+        me, known = ranks.index(self._rank), self._members(ranks).ranks
+        attach = functools.partial(self.attach, [ranks[member] for member in members], call)
+        transport = BetweenHosts(attach, host, members, me, on_wait)
+        with self._connecting(transport, ranks, call):
+            self._on_transport(transport, known)
+            with (
+                contextlib.nullcontext() if me else warning_while_hosts_connect(self._arrival.settings, call, known[0])
+            ):
+                yield transport
 
     @contextlib.contextmanager
     def _connecting(self, transport: Transport, ranks: tuple[int, ...], call: str) -> Iterator[None]:

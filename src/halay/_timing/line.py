@@ -15,7 +15,7 @@ from halay._errors import notice
 from halay._timing.recorder import Books
 from halay._timing.talk import Frame, Plan, Word, take_frames
 from halay._timing.trace import Identity, Trace
-from halay._transport.between.forks import close_in_children
+from halay._transport.forks import close_in_children
 
 # A rank that is killed takes this much of its timeline with it.
 _FLUSH_SECONDS = 0.02

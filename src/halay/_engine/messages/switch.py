@@ -16,10 +16,9 @@ from halay._config import THREAD_NAME
 from halay._control import door
 from halay._control.messages import is_same_user
 from halay._engine.messages.link import Link, say_goodbye
-from halay._transport.between.forks import close_in_children
-from halay._transport.between.silence import measure_silence, probe_when_idle
-from halay._transport.between.transport import DOUBT_SECONDS
+from halay._transport.forks import close_in_children
 from halay._transport.interface import Cause
+from halay._transport.silence import DOUBT_SECONDS, measure_silence, probe_when_idle
 
 _NAME_BYTES = 8
 _MEMBER_BYTES = 4

@@ -11,8 +11,8 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from halay._transport.between.forks import close_in_children
-from halay._transport.between.silence import measure_silence, probe_when_idle, tcp_state
+from halay._transport.forks import close_in_children
+from halay._transport.silence import measure_silence, probe_when_idle, tcp_state
 
 _Address = tuple[str, int]
 

@@ -9,7 +9,6 @@ from halay import _native
 from halay._errors import HorovodInternalError
 from halay._request import Address, Addresses, Label
 from halay._transport.between.alarms import Alarms
-from halay._transport.between.forks import close_in_children
 from halay._transport.between.host import LEADER, Host, Phase
 from halay._transport.between.moves import Moves
 from halay._transport.between.network import Network, NetworkError
@@ -18,15 +17,15 @@ from halay._transport.between.rounds import HostRounds, ticket_for
 from halay._transport.between.sums import Sums
 from halay._transport.between.tree import Edge, Tree
 from halay._transport.between.waits import Waiter
+from halay._transport.forks import close_in_children
 from halay._transport.interface import Cause, Fault, OnWait
+from halay._transport.silence import DOUBT_SECONDS
 
 _Result = TypeVar("_Result")
 # By now the other hosts have said who is late. If none has, the neighbour itself is frozen or very busy.
 _SILENCE_SECONDS = 3.0
-# A host that has died or given up refuses calls too. By now that would be known.
-DOUBT_SECONDS = 1.0
 
-Connect = Callable[[Callable[[bytes], list[bytes]]], Network]
+ConnectNetwork = Callable[[Callable[[bytes], list[bytes]]], Network]
 
 
 class Neighbour(NamedTuple):
@@ -66,7 +65,7 @@ class BetweenHosts:
         """For every member: what the first leader concludes from the leaders' posts, joined in the hosts' order."""
         return self._call(self._rounds.cross, ticket_for(b"start"), post, b"".join, conclude) or b""
 
-    def start(self, members_by_host: Sequence[Sequence[int]], connect: Connect) -> None:
+    def start(self, members_by_host: Sequence[Sequence[int]], connect: ConnectNetwork) -> None:
         """`connect` is called on the leader, with a function that swaps posts with the other leaders."""
         self._host.learn(members_by_host)
         pipeline = Pipeline(self._host, self._waiter)
@@ -149,7 +148,7 @@ class BetweenHosts:
             self._host.close()
             self._cleanup.close()
 
-    def _connect(self, connect: Connect) -> Network:
+    def _connect(self, connect: ConnectNetwork) -> Network:
         def exchange(post: bytes) -> list[bytes]:
             self._host.raise_any_fault()  # Rounds that keep coming never wait, and so never look.
             return self._rounds.exchange_between_leaders(post)

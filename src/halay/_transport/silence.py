@@ -4,6 +4,9 @@ import math
 import socket
 import struct
 
+# A host that has died or given up refuses calls, as a firewall may. By now the first would be known.
+DOUBT_SECONDS = 1.0
+
 # Of the kernel's tcp_info: state, retransmissions, unanswered probes, and milliseconds since data and an ACK came.
 _TCP_INFO = struct.Struct("BxBB48xII")
 _ESTABLISHED = 1
