@@ -1,79 +1,20 @@
-"""Joins a session to the diagnosis: where this rank answers, what it says, and whom it asks in a stall."""
+"""Joins a session to the diagnosis: what this rank says of its calls, and whom it asks in a stall."""
 
-import contextlib
-import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 
-from halay._config import Launcher, Settings, read_settings
+from halay._config import Settings
 from halay._diagnosis.account import Call
 from halay._diagnosis.consult import consult
-from halay._diagnosis.presence import presence
 from halay._diagnosis.report import Diagnosis
-from halay._diagnosis.sockets import Address, job_name
 from halay._engine.engine import Engine
 from halay._errors import list_ranks
-from halay._runtime.meeting.arrival import Arrival, job_key
+from halay._runtime.meeting.arrival import Arrival
+from halay._runtime.register import register
 from halay._transport.interface import Cause, Transport
 
 _NAMED_CHARACTERS = 60
 _ALARM_SECONDS = 0.5
-
-
-class Register:
-    """This process's engines, for a timeline that may start at any time."""
-
-    def __init__(self) -> None:
-        self.engines: dict[Engine, str] = {}  # With the names of their sets.
-        self.on_change: Callable[[], object] = bool
-        self.wants_timeline = False  # An earlier generation of this elastic job had one.
-
-    def add(self, engine: Engine, name: str) -> None:
-        self.engines[engine] = name
-        self.on_change()
-
-    def remove(self, engine: Engine) -> None:
-        """Once it is closed, so that the failures of its calls are recorded."""
-        if self.engines.pop(engine, None):
-            self.on_change()
-
-    def has_timeline(self, settings: Settings) -> bool:
-        """Only rank 0's answer counts, as mpirun may not pass the variable on."""
-        return self.wants_timeline or bool(settings.timing.timeline)
-
-
-register = Register()
-os.register_at_fork(after_in_child=register.engines.clear)
-
-
-def appear_on_import() -> None:
-    """So that a rank which is slow to call init() can say where it is."""
-    with contextlib.suppress(ValueError):  # init() reports bad settings.
-        settings = read_settings()
-        # Nobody waits for a lone rank, and each child that it spawns would pass for a job.
-        if (settings.launcher is Launcher.HALAY or settings.placement.size > 1) and (key := _key_of(settings)):
-            presence.appear(Address(job_name(key), _number_of(settings)), settings.placement.hostname)
-
-
-def appear(settings: Settings, arrival: Arrival | None = None) -> None:
-    """In init(). Some jobs have nothing in common that could name them until their ranks have arrived."""
-    key, number = _key_of(settings), _number_of(settings)
-    if not key and arrival and arrival.placement.size > 1:
-        key, number = arrival.settings.secret, arrival.placement.rank
-    for is_heir in (False, True) if key else ():
-        presence.appear(Address(job_name(key), number, is_heir), settings.placement.hostname)
-
-
-def _key_of(settings: Settings) -> str:
-    if settings.launcher is Launcher.HALAY:
-        return settings.rendezvous or ""
-    key = job_key(settings)
-    # Two jobs of one rank may well have the same MASTER_PORT, as neither opens it.
-    return f"{key}/{os.getpid()}" if key and settings.placement.size == 1 else key
-
-
-def _number_of(settings: Settings) -> int:
-    return settings.placement.rank if settings.worker is None else settings.worker
 
 
 class Attendance:

@@ -22,8 +22,10 @@ from halay._engine.faults import describe_fault
 from halay._errors import HorovodInternalError
 from halay._plan.members import Wording
 from halay._request import Kind, Payloads, Request, Signature
-from halay._runtime.attendance import Attendance, appear, list_briefly, register
+from halay._runtime.appearance import appear
+from halay._runtime.attendance import Attendance, list_briefly
 from halay._runtime.meeting.arrival import arrive_through
+from halay._runtime.register import register
 from halay._runtime.vigil import Vigil
 from halay._runtime.wiring import Wiring
 from halay._transport import shared_memory

@@ -13,7 +13,6 @@ from halay._config import Placement, Settings, read_settings
 from halay._errors import HorovodInternalError, MismatchError, UnreachableError
 from halay._request import Payloads
 from halay._runtime import current, membership
-from halay._runtime.attendance import register as engine_register
 from halay._runtime.meeting.mpi import is_communicator
 from halay._runtime.membership import Membership, Return
 from halay._runtime.process_sets import (
@@ -22,9 +21,10 @@ from halay._runtime.process_sets import (
     forget,
     global_process_set,
     parts_of,
-    register,
+    register_set,
     resolve_communicators,
 )
+from halay._runtime.register import register
 from halay._runtime.session import Session
 from halay._transport.interface import Cause
 
@@ -82,7 +82,7 @@ def _begin(settings: Settings, among: list[int], communicator: Any, sets: list[P
     global_process_set.ranks = list(range(current.session.placement.size))
     global_process_set.mpi_comm = communicator
     try:
-        posts = _register_all(current.session, sets, b"timeline" * engine_register.has_timeline(settings))
+        posts = _register_all(current.session, sets, b"timeline" * register.has_timeline(settings))
         current.session.begin_timing("init()", has_timeline=any(posts[:1]))
     except BaseException:
         shutdown()
@@ -135,7 +135,7 @@ def _register_all(session: Session, sets: list[ProcessSet], post: bytes = b"") -
         seen += parts_of(process_set)
     posts = session.agree("init()", f"process_sets {seen[1:]}", post)
     for process_set in sets:
-        register(session, process_set, "init()")
+        register_set(session, process_set, "init()")
     return posts
 
 

@@ -72,7 +72,7 @@ def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
     check_ranks(process_set, session.placement.size)
     if any(session.find(tuple(ranks)) is not None for ranks in parts_of(process_set)):
         raise ValueError(f"Attempted to add a duplicate process set: {process_set}. Use the one that exists.")
-    register(session, process_set, "add_process_set()")
+    register_set(session, process_set, "add_process_set()")
     return process_set
 
 
@@ -140,7 +140,7 @@ def parts_of(process_set: ProcessSet) -> list[list[int]]:
     return process_set._parts or [process_set.ranks]
 
 
-def register(session: Session, process_set: ProcessSet, call: str) -> None:
+def register_set(session: Session, process_set: ProcessSet, call: str) -> None:
     for ranks in map(tuple, parts_of(process_set)):
         if session.find(ranks) is None:
             session.add(ranks, call)

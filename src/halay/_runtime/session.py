@@ -14,9 +14,11 @@ from halay._engine.engine import Engine
 from halay._plan.members import Members
 from halay._request import Kind, Payloads, Request, Signature
 from halay._runtime import membership
-from halay._runtime.attendance import Attendance, appear, appear_on_import, register
+from halay._runtime.appearance import appear, appear_on_import
+from halay._runtime.attendance import Attendance
 from halay._runtime.job_hosts import JobHosts
 from halay._runtime.meeting.arrival import arrive
+from halay._runtime.register import register
 from halay._runtime.vigil import Vigil
 from halay._runtime.wiring import Connect, Wiring
 from halay._transport import rehearsal, shared_memory
