@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from halay._transport.devices import streams
-from halay._transport.torch_group import Group
+from halay._transport.torch_group import TorchGroup
 
 _READ_ON_THE_HOST = ("_local_scalar_dense", "nonzero", "equal")
 
@@ -101,7 +101,7 @@ def _tensors(tree):
 @contextlib.contextmanager
 def simulated():
     """Yields the device. The calling thread is on a stream that is not the default one, as a script's may be."""
-    device, start = Device(), Group._start
+    device, start = Device(), TorchGroup._start
 
     class Event:
         def record(self, stream):
@@ -128,7 +128,7 @@ def simulated():
         with (
             mock.patch.multiple(torch.cpu, create=True, **interface),
             mock.patch.object(torch.Tensor, "record_stream", lambda *both: device.record_stream(*both)),
-            mock.patch.object(Group, "_start", start_and_note),
+            mock.patch.object(TorchGroup, "_start", start_and_note),
             device.stream(Stream("caller's")),
         ):
             yield device

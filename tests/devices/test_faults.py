@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import halay.torch as hvd
-from halay._transport.devices.streams import Launcher
-from halay._transport.torch_group import Group
+from halay._transport.devices.streams import OwnStreams
+from halay._transport.torch_group import TorchGroup
 from tests.devices.path import ENVIRONMENT, on_device_path
 from tests.engine.test_faults import shielded
 from tests.launch import jobs
@@ -24,13 +24,13 @@ def run_job(code):
 def test_a_peer_that_dies_inside_the_back_end_is_named():
     result = run_job("""
         import torch, halay.torch as hvd
-        from halay._transport.torch_group import Group
+        from halay._transport.torch_group import TorchGroup
         hvd.init()
         hvd.allreduce(torch.ones(1))
         if rank == 1:
             if os.fork() == 0:  # A data loader's worker, which keeps the connections open.
                 time.sleep(60)
-            Group.allreduce = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+            TorchGroup.allreduce = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
         hvd.allreduce(torch.ones(1), name="w")
     """)
     assert b'allreduce "w": rank 1 (' in result.stderr and b"died while rank 0" in result.stderr
@@ -41,11 +41,11 @@ def test_a_host_that_waits_for_its_device_gets_free_when_a_peer_dies():
     result = run_job("""
         import threading, torch, halay.torch as hvd
         from unittest import mock
-        from halay._transport.torch_group import Group
+        from halay._transport.torch_group import TorchGroup
         hvd.init()
         hvd.allreduce(torch.ones(1))
         kernel_ended = threading.Event()
-        Group.allreduce, Group.abort = mock.Mock(), lambda _: kernel_ended.set()
+        TorchGroup.allreduce, TorchGroup.abort = mock.Mock(), lambda _: kernel_ended.set()
         torch.cpu.Event.query = lambda _: kernel_ended.is_set()
         hvd.allreduce(torch.ones(1))
         hvd.barrier()
@@ -71,9 +71,9 @@ def test_a_peer_that_leaves_lets_the_launched_work_finish():
         return len(looks) > 20
 
     with (
-        mock.patch.object(Launcher, "is_idle", is_idle),
-        mock.patch.object(Group, "abort", lambda _: endings.append("abort")),
-        mock.patch.object(Group, "shut_down", lambda _: endings.append(len(looks))),
+        mock.patch.object(OwnStreams, "is_idle", is_idle),
+        mock.patch.object(TorchGroup, "abort", lambda _: endings.append("abort")),
+        mock.patch.object(TorchGroup, "shut_down", lambda _: endings.append(len(looks))),
     ):
         hvd.init()
         hvd.allreduce(torch.ones(1))

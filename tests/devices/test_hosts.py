@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import halay.torch as hvd
-from halay._transport.torch_group import Group
+from halay._transport.torch_group import TorchGroup
 from tests.devices.path import launches, on_device_path
 from tests.torch import test_tensors, training
 
@@ -24,7 +24,7 @@ def test_values_and_training():
 
 def test_every_host_learns_without_a_call_that_a_rank_left_in_good_order():
     has_shut_down = threading.Event()
-    with mock.patch.object(Group, "shut_down", lambda _: has_shut_down.set()):
+    with mock.patch.object(TorchGroup, "shut_down", lambda _: has_shut_down.set()):
         hvd.allreduce(torch.ones(1))
         if hvd.rank() == hvd.size() - 1:
             hvd.shutdown()

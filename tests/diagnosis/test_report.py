@@ -1,11 +1,11 @@
 """The words of a report, and the frames that it shows."""
 
 from halay._diagnosis import stacks
-from halay._diagnosis.account import Account, Call, Frame, State
+from halay._diagnosis.account import Account, OpenCall, StackFrame, State
 from halay._diagnosis.report import describe_absent, diagnose
 
 ALL = "the global process set"
-CALL = Call("allreduce #1", ALL)
+CALL = OpenCall("allreduce #1", ALL)
 
 
 def accounts(*calls):
@@ -18,20 +18,20 @@ def accounts(*calls):
 
 
 def test_a_rank_that_has_joined_or_has_started_the_call_is_not_missing():
-    job = accounts(CALL, Call("join", ALL), CALL._replace(is_blocking=False), Call("other", ALL, False), None)
+    job = accounts(CALL, OpenCall("join", ALL), CALL._replace(is_blocking=False), OpenCall("other", ALL, False), None)
     diagnosis = diagnose(CALL, 0, job)
     assert diagnosis.missing == [3, 4]
     assert "rank 3 (a): slow: in no collective, but has started other of the global" in diagnosis.details
 
 
 def test_the_same_name_on_another_set_is_another_call():
-    diagnosis = diagnose(CALL, 0, accounts(CALL, Call(CALL.name, "process set 1 (ranks 1, 2)")))
+    diagnosis = diagnose(CALL, 0, accounts(CALL, OpenCall(CALL.name, "process set 1 (ranks 1, 2)")))
     assert diagnosis.missing == [1] and "different collective: allreduce #1 of process set 1" in diagnosis.details
 
 
 def test_the_lowest_rank_that_is_overdue_speaks_for_its_set():
     overdue = CALL._replace(overdue_for="rank 4")
-    job = accounts(Call("x", "process set 1", overdue_for="rank 4"), CALL, overdue, overdue, None)
+    job = accounts(OpenCall("x", "process set 1", overdue_for="rank 4"), CALL, overdue, overdue, None)
     assert [diagnose(CALL, rank, job).is_speaker for rank in (2, 3)] == [True, False]
 
 
@@ -45,7 +45,7 @@ def test_a_large_job_has_a_short_report_with_the_odd_one_first():
     job = accounts(CALL, *[None] * 4000)
     for rank in range(1, 4001):
         job[rank] = job[rank]._replace(
-            host=f"n{rank // 8}", stack=[Frame("t.py", 99 if rank == 777 else rank % 20, "f")]
+            host=f"n{rank // 8}", stack=[StackFrame("t.py", 99 if rank == 777 else rank % 20, "f")]
         )
     lines = diagnose(CALL, 0, job).details.splitlines()
     assert len(lines) < 20 and lines[1] == "  rank 777 (n97): slow: in no collective"
@@ -67,7 +67,7 @@ Current thread 0x02 (most recent call first):
   File "<frozen runpy>", line 88 in _run_code
 """
     assert stacks.locate(stacks.read_threads(dump)) == [
-        Frame("/home/u/çal\u0131ş.py", 7, "train"),
-        Frame("/env/lib/python3.11/site-packages/torch/data.py", 9, "fetch"),
+        StackFrame("/home/u/çal\u0131ş.py", 7, "train"),
+        StackFrame("/env/lib/python3.11/site-packages/torch/data.py", 9, "fetch"),
     ]
     assert stacks.locate(stacks.read_threads(b"")) == []

@@ -18,7 +18,7 @@ class State(enum.StrEnum):
     UNREACHABLE = "unreachable"  # Its host does not answer.
 
 
-class Call(NamedTuple):
+class OpenCall(NamedTuple):
     """One that a rank has made, and that is not finished."""
 
     name: str
@@ -28,7 +28,7 @@ class Call(NamedTuple):
     overdue_for: str = ""
 
 
-class Frame(NamedTuple):
+class StackFrame(NamedTuple):
     file: str
     line: int
     function: str
@@ -40,9 +40,9 @@ class Account(NamedTuple):
     state: State
     pid: int | None = None
     rank: int | None = None
-    calls: Sequence[Call] = ()  # Blocking ones first.
+    calls: Sequence[OpenCall] = ()  # Blocking ones first.
     waiting_share: float | None = None
-    stack: Sequence[Frame] = ()  # The innermost last. Empty if it could not be asked.
+    stack: Sequence[StackFrame] = ()  # The innermost last. Empty if it could not be asked.
     note: str = ""  # It completes "rank 1 ...".
     command: Sequence[str] = ()  # An agent leaves it out, as it knows the job's.
     calls_made: int | None = None  # Collectives, since its process began.
@@ -50,7 +50,7 @@ class Account(NamedTuple):
     @classmethod
     def from_json(cls, fields: Sequence[Any]) -> "Account":
         raw = cls(*fields)
-        calls, stack = [Call(*call) for call in raw.calls], [Frame(*frame) for frame in raw.stack]
+        calls, stack = [OpenCall(*call) for call in raw.calls], [StackFrame(*frame) for frame in raw.stack]
         return raw._replace(state=State(raw.state), calls=calls, stack=stack, command=tuple(raw.command))
 
 

@@ -4,7 +4,7 @@ import socket
 from collections.abc import Callable, Collection, Mapping
 
 from halay._diagnosis import desk
-from halay._diagnosis.account import Account, Call
+from halay._diagnosis.account import Account, OpenCall
 from halay._diagnosis.presence import presence, shorten
 from halay._diagnosis.report import Diagnosis, diagnose
 from halay._diagnosis.sockets import list_numbers
@@ -12,7 +12,7 @@ from halay._diagnosis.survey import survey
 
 
 def consult(
-    call: Call,
+    call: OpenCall,
     me: int,
     ranks: Mapping[int, int] | None = None,
     suspects: Collection[int] = (),
@@ -31,7 +31,7 @@ def consult(
     return diagnose(call._replace(name=shorten(call.name)), me, by_rank, suspects)
 
 
-def consult_in_meeting(is_called_off: Callable[[], object] = bool) -> Diagnosis:
+def consult_in_meeting(is_called_off: Callable[[], object] = lambda: False) -> Diagnosis:
     """For a wait in init(), or for the members of a new process set."""
     if presence.address is None or (meeting := presence.meeting) is None:
         return Diagnosis()

@@ -17,7 +17,7 @@ from typing import Protocol
 
 from halay import _native
 from halay._diagnosis import stacks
-from halay._diagnosis.account import Account, Call, State
+from halay._diagnosis.account import Account, OpenCall, State
 from halay._diagnosis.pulse import ENDED, UNSEATED
 from halay._diagnosis.sockets import Address, accept_all, listen
 from halay._diagnosis.threads import start_unseen
@@ -35,7 +35,7 @@ _Identity = tuple[int, int]
 class Subject(Protocol):
     """A session or a group. It is called from another thread."""
 
-    def open_calls(self) -> list[Call]: ...
+    def open_calls(self) -> list[OpenCall]: ...
 
     def seconds_waited(self) -> float: ...
 
@@ -47,7 +47,7 @@ class Subject(Protocol):
 class Presence:
     def __init__(self) -> None:
         self.address: Address | None = None
-        self.meeting: Call | None = None  # While this rank is in init(), or is adding a process set.
+        self.meeting: OpenCall | None = None  # While this rank is in init(), or is adding a process set.
         self.meeting_numbers: Collection[int] = ()  # Whom it meets, unless that is everybody.
         self._host = ""
         # With the identity of each, since a script may close them all and get their numbers again.
@@ -100,7 +100,7 @@ class Presence:
 
     @contextlib.contextmanager
     def meet(self, call: str, numbers: Collection[int] = ()) -> Iterator[None]:
-        self.meeting, self.meeting_numbers, self._meeting_began = Call(call), numbers, time.monotonic()
+        self.meeting, self.meeting_numbers, self._meeting_began = OpenCall(call), numbers, time.monotonic()
         try:
             yield
         finally:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from halay._diagnosis.account import Account, Call, Frame, State
+from halay._diagnosis.account import Account, OpenCall, StackFrame, State
 from halay._errors import list_ranks
 
 _MISSING_GROUPS = 6
@@ -30,7 +30,7 @@ class Diagnosis(NamedTuple):
     is_speaker: bool = True
 
 
-def diagnose(call: Call, me: int, accounts: Mapping[int, Account], suspects: Collection[int] = ()) -> Diagnosis:
+def diagnose(call: OpenCall, me: int, accounts: Mapping[int, Account], suspects: Collection[int] = ()) -> Diagnosis:
     """`accounts` has the members that could be asked, by rank. `suspects` are those that the transport waits for."""
     waiting = [rank for rank, account in accounts.items() if rank == me or _has_made(call, account)]
     missing = sorted(accounts.keys() - waiting)
@@ -56,20 +56,20 @@ def describe_absent(workers: Sequence[Account]) -> str:
     return "".join(f"\n{line}" for line in _grouped(accounts, words, _MISSING_GROUPS, "worker"))
 
 
-def _describe_frame(frame: Frame) -> str:
+def _describe_frame(frame: StackFrame) -> str:
     return f'File "{frame.file}", line {frame.line}, in {frame.function}'
 
 
-def _is_message(call: Call) -> bool:
+def _is_message(call: OpenCall) -> bool:
     return call.name.startswith(("send to ", "recv from "))
 
 
-def _has_made(call: Call, account: Account) -> bool:
+def _has_made(call: OpenCall, account: Account) -> bool:
     """A rank that has joined stands in for every call of that set."""
     return any(each.process_set == call.process_set and each.name in (call.name, "join") for each in account.calls)
 
 
-def _how_present(call: Call, account: Account) -> str:
+def _how_present(call: OpenCall, account: Account) -> str:
     same = [each for each in account.calls if each.process_set == call.process_set]
     if call.name != "join" and any(each.name == "join" for each in same):
         return "joined"
@@ -98,7 +98,7 @@ def _why_missing(account: Account) -> str:
     return "slow: in no collective"
 
 
-def _in_full(call: Call) -> str:
+def _in_full(call: OpenCall) -> str:
     return f"{call.name} of {call.process_set}" if call.process_set else call.name
 
 
@@ -112,7 +112,7 @@ def _list(numbers: list[int], noun: str) -> str:
 
 def _grouped(accounts: Mapping[int, Account], words: Mapping[int, str], limit: int, noun: str = "rank") -> list[str]:
     """Ranks with the same words and stack share an entry. The rarest come first, as the likeliest causes."""
-    groups: dict[tuple[str, tuple[Frame, ...]], list[int]] = {}
+    groups: dict[tuple[str, tuple[StackFrame, ...]], list[int]] = {}
     for rank in sorted(words):
         groups.setdefault((words[rank], tuple(accounts[rank].stack)), []).append(rank)
     entries = sorted(groups.items(), key=lambda entry: len(entry[1]))

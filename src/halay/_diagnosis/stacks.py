@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Sequence
 
-from halay._diagnosis.account import Frame
+from halay._diagnosis.account import StackFrame
 
 _SHOWN_FRAMES = 4
 _FRAME = re.compile(r'^ +File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
@@ -15,14 +15,16 @@ _HALAY = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _THREAD_WAITS = ("threading.py", "concurrent/futures/_base.py")
 
 
-def read_threads(dump: bytes) -> list[list[Frame]]:
+def read_threads(dump: bytes) -> list[list[StackFrame]]:
     """The main thread first, and in each the innermost frame last."""
     threads = reversed(_THREAD.split(dump.decode("ascii", "replace")))
-    found = [[Frame(_text(f), int(n), _text(name)) for f, n, name in _FRAME.findall(text)][::-1] for text in threads]
+    found = [
+        [StackFrame(_text(f), int(n), _text(name)) for f, n, name in _FRAME.findall(text)][::-1] for text in threads
+    ]
     return found[:1] + [frames for frames in found[1:] if frames]
 
 
-def locate(threads: Sequence[Sequence[Frame]]) -> list[Frame]:
+def locate(threads: Sequence[Sequence[StackFrame]]) -> list[StackFrame]:
     """The script's innermost frames, and the library's function that they are in."""
     main, *others = threads
     if not main or main[-1].file.endswith(_THREAD_WAITS):
@@ -32,15 +34,15 @@ def locate(threads: Sequence[Sequence[Frame]]) -> list[Frame]:
     return own[-_SHOWN_FRAMES:] + [frame for frame in outside[-1:] if frame is not own[-1]]
 
 
-def has_script_ended(threads: Sequence[Sequence[Frame]]) -> bool:
+def has_script_ended(threads: Sequence[Sequence[StackFrame]]) -> bool:
     return any(frame.function == "_shutdown" and frame.file.endswith("threading.py") for frame in threads[0][:1])
 
 
-def is_users(frame: Frame) -> bool:
+def is_users(frame: StackFrame) -> bool:
     return not frame.file.startswith(_HALAY) and not _LIBRARY.search(frame.file)
 
 
-def _without_our_callees(frames: Sequence[Frame]) -> Sequence[Frame]:
+def _without_our_callees(frames: Sequence[StackFrame]) -> Sequence[StackFrame]:
     """How Halay waits is of no interest. What it imports is."""
     for index in reversed(range(len(frames))):
         if is_users(frames[index]) or frames[index].function == "<module>":

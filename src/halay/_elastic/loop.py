@@ -44,7 +44,7 @@ def run(func: Callable[..., _Result]) -> Callable[..., _Result]:
 
 
 class _Loop:
-    def __init__(self, state: State, call: calls.Call, stack: contextlib.ExitStack) -> None:
+    def __init__(self, state: State, call: calls.Invocation, stack: contextlib.ExitStack) -> None:
         self._state = state
         self._call = call
         self._has_committed = False  # Since the last sync.

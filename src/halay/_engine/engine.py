@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from halay._config import THREAD_NAME, Patience
-from halay._diagnosis.account import Call
+from halay._diagnosis.account import OpenCall
 from halay._engine.controls import Controls
 from halay._engine.devices import Devices
 from halay._engine.driver import Driver
@@ -202,14 +202,14 @@ class Engine:
     def unfinished(self) -> list[Operation]:
         return list(self._rounds.unfinished)
 
-    def open_calls(self, process_set: str) -> list[Call]:
+    def open_calls(self, process_set: str) -> list[OpenCall]:
         """For any thread. `process_set` is how the calls should name this one."""
         awaited = self.stopwatch.awaited()
         calls = [(str(each), each in awaited) for each in [*self.unfinished(), *self.courier.unfinished()]]
         _, signature, label = self._wheel.holder.get(0, (0, None, None))
         if signature is not None:
             calls.insert(0, (describe_call(signature, label), True))
-        return [Call(name, process_set, is_blocking, self.stalls.overdue_for(name)) for name, is_blocking in calls]
+        return [OpenCall(name, process_set, is_blocking, self.stalls.overdue_for(name)) for name, is_blocking in calls]
 
     def check_for_stall(self, waited: float) -> None:
         """The transport's `OnWait`."""

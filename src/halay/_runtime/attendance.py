@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 
 from halay._config import Settings
-from halay._diagnosis.account import Call
+from halay._diagnosis.account import OpenCall
 from halay._diagnosis.consult import consult
 from halay._diagnosis.report import Diagnosis
 from halay._engine.engine import Engine
@@ -36,7 +36,7 @@ class Attendance:
 
         def ask(call: str, suspects: list[int]) -> Diagnosis | None:
             ranks = {number: rank for rank in members if (number := self.numbers[rank]) is not None}
-            diagnosis = consult(Call(call, self._name_set(set_id, members)), me, ranks, suspects, engine.fault)
+            diagnosis = consult(OpenCall(call, self._name_set(set_id, members)), me, ranks, suspects, engine.fault)
             # Ranks whose call has just failed seem to be missing, and the news from another host takes a moment.
             if engine.members.spans_hosts and not set(diagnosis.missing) <= set(suspects):
                 time.sleep(_ALARM_SECONDS)
@@ -44,7 +44,7 @@ class Attendance:
 
         def ask_peers(call: str, peers: list[int], is_done: Callable[[], bool]) -> Diagnosis:
             ranks = {number: rank for rank in (me, *peers) if (number := self.numbers[rank]) is not None}
-            return consult(Call(call, self._name_set(set_id, members)), me, ranks, peers, is_done)
+            return consult(OpenCall(call, self._name_set(set_id, members)), me, ranks, peers, is_done)
 
         if not self._arrival.is_aside:
             engine.stalls.consult, engine.stalls.consult_peers = ask, ask_peers
@@ -62,7 +62,7 @@ class Attendance:
         self._waited += engine.stopwatch.seconds()
         self._calls += engine.calls
 
-    def open_calls(self) -> list[Call]:
+    def open_calls(self) -> list[OpenCall]:
         engines = list(self._engines.items())
         return [
             call for set_id, each in engines for call in each.open_calls(self._name_set(set_id, each.members.ranks))

@@ -21,10 +21,10 @@ NO_TIMEOUT = timedelta(days=365)
 _UNUSED_TAG = 0x4A1A
 _ABORT_SECONDS = 1.0
 
-_groups: "weakref.WeakSet[Group]" = weakref.WeakSet()
+_groups: "weakref.WeakSet[TorchGroup]" = weakref.WeakSet()
 
 
-class Group:
+class TorchGroup:
     """Each call starts an operation on contiguous vectors and returns its `Work`. Sizes are in elements."""
 
     def __init__(self, backend: Any, workers: GlooWorkers | None = None) -> None:
@@ -114,7 +114,7 @@ class Group:
         return work
 
 
-def connect_gloo(store: Any, member: int, size: int, address: str) -> Group:
+def connect_gloo(store: Any, member: int, size: int, address: str) -> TorchGroup:
     """Blocks until every member has connected. `address` is this host's, as the others reach it."""
     gloo: Any = dist.ProcessGroupGloo
     options = gloo._Options()
@@ -124,10 +124,10 @@ def connect_gloo(store: Any, member: int, size: int, address: str) -> Group:
     options._devices = [gloo.create_device(hostname=address, **eagerly)]
     earlier = list_threads()
     backend = gloo(store, member, size, options)
-    return Group(backend, GlooWorkers(list_threads() - earlier, options._threads))
+    return TorchGroup(backend, GlooWorkers(list_threads() - earlier, options._threads))
 
 
-def _keep_for_good(group: Group) -> None:
+def _keep_for_good(group: TorchGroup) -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(group))
 
 

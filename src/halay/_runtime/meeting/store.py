@@ -17,7 +17,12 @@ _PAUSE_SECONDS = (0.002, 0.5)
 
 
 def take_seat(
-    store: Any, rank: int, members: Sequence[int], card: Card, watch: StartWatch, check: Callable[[], object] = bool
+    store: Any,
+    rank: int,
+    members: Sequence[int],
+    card: Card,
+    watch: StartWatch,
+    check: Callable[[], object] = lambda: None,
 ) -> Seat:
     """What `check` raises ends the wait."""
     board = f"halay/meeting of {hashlib.sha256(str(list(members)).encode()).hexdigest()}"

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from halay._transport.between.gloo_sockets import GlooSockets
 from halay._transport.between.network import Buffer, NetworkError, Pending
 from halay._transport.store import BuildError, build_with_store
-from halay._transport.torch_group import Group, connect_gloo
+from halay._transport.torch_group import TorchGroup, connect_gloo
 
 
 class Gloo:
@@ -33,16 +33,16 @@ class Gloo:
         self._sockets.watch()
 
     def sum(self, values: Buffer) -> Pending:
-        return self._start(Group.allreduce, torch.from_numpy(values))
+        return self._start(TorchGroup.allreduce, torch.from_numpy(values))
 
     def broadcast(self, data: Buffer, root: int) -> Pending:
-        return self._start(Group.broadcast, torch.from_numpy(data), root)
+        return self._start(TorchGroup.broadcast, torch.from_numpy(data), root)
 
     def allgather(self, source: Buffer, target: Buffer) -> Pending:
-        return self._start(Group.allgather, torch.from_numpy(source), torch.from_numpy(target))
+        return self._start(TorchGroup.allgather, torch.from_numpy(source), torch.from_numpy(target))
 
     def alltoall(self, source: Buffer, sent: Sequence[int], target: Buffer, received: Sequence[int]) -> Pending:
-        return self._start(Group.alltoall, torch.from_numpy(source), sent, torch.from_numpy(target), received)
+        return self._start(TorchGroup.alltoall, torch.from_numpy(source), sent, torch.from_numpy(target), received)
 
     def find_silent_host(self) -> int | None:
         return self._sockets.find_silent_host()

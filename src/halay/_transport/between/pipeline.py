@@ -49,7 +49,7 @@ class Pipeline:
             buffer = buffers[number % _DEPTH] if host.is_leader else None
             places = chunk.laid_out_at(None if buffer is None else address_of(buffer))
             collect(chunk, places)
-            under_way.append((chunk, places, bool if buffer is None else start(chunk, buffer)))
+            under_way.append((chunk, places, (lambda: None) if buffer is None else start(chunk, buffer)))
             while len(under_way) == _DEPTH or (under_way and number == len(chunks) - 1):
                 oldest, places, complete = under_way.popleft()
                 complete()

@@ -72,7 +72,7 @@ class HostRounds:
         return posts.encode(own, self._host.starts[self._host.number]) if self._host.is_leader else b""
 
     def _insist(self, table: bytes) -> bytes:
-        # A host whose members tried the direct way has made the round void, and now posts in full too.
+        # A host whose members tried the direct path has made the round void, and now posts in full too.
         while (answer := self.tree.round(_FULL_POSTS, table, posts.merge)) is None:
             pass
         return answer

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from halay._errors import list_ranks
 from halay._transport.devices.streams import interface_of, settle_on
 from halay._transport.installed import has_backend
-from halay._transport.torch_group import NO_TIMEOUT, Group, connect_gloo
+from halay._transport.torch_group import NO_TIMEOUT, TorchGroup, connect_gloo
 
 # In place of a back end's name, this asks for host memory.
 HOST = "host"
@@ -68,12 +68,12 @@ def identify(device: torch.device) -> str:
     return f"{socket.gethostname()} {os.environ.get('CUDA_VISIBLE_DEVICES', '')} {device}"
 
 
-def connect(name: str, device: torch.device, ranks: Sequence[int], me: int, address: str, store: Any) -> Group:
+def connect(name: str, device: torch.device, ranks: Sequence[int], me: int, address: str, store: Any) -> TorchGroup:
     """Blocks until all members are connected, because the store serves only until then."""
     settle_on(device)
     if name == "gloo":
         return connect_gloo(store, me, len(ranks), address)
-    group = Group((_create_nccl if name == "nccl" else _create_registered)(name, store, ranks, me))
+    group = TorchGroup((_create_nccl if name == "nccl" else _create_registered)(name, store, ranks, me))
     # A back end connects in its first collective.
     group.allreduce(torch.zeros(1, dtype=torch.float32, device=device)).wait()
     return group

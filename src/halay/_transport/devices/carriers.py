@@ -16,7 +16,7 @@ from halay._transport.devices import packing
 from halay._transport.devices.encodings import ComplexProduct, Encoding, choose_encoding
 from halay._transport.devices.watch import WatchedGroup
 from halay._transport.interface import Transport
-from halay._transport.torch_group import Group
+from halay._transport.torch_group import TorchGroup
 
 Tensors: TypeAlias = Sequence[Tensor | None]
 
@@ -53,7 +53,7 @@ class BackendCarrier:
                 vector = packing.flatten(inputs[0], _BYTE, self._device)  # The root only reads.
             else:
                 vector = packing.pack(inputs, outputs, lengths, _BYTE, self._device)
-            self._group.run(Group.broadcast, vector, root)
+            self._group.run(TorchGroup.broadcast, vector, root)
             packing.unpack(vector, outputs, lengths)
 
     def reducescatter(self, layout: bytes, source: Tensors, target: Tensors, shares: Sequence[int]) -> None:
@@ -68,7 +68,7 @@ class BackendCarrier:
             mine = self._reduce(encoding, wire).split(parts)[self._me]
         else:
             mine = wire.new_empty(max(parts))
-            self._group.run(Group.reducescatter, packing.pad(wire, parts), mine, encoding.op)
+            self._group.run(TorchGroup.reducescatter, packing.pad(wire, parts), mine, encoding.op)
         if lengths[self._me]:
             packing.unpack(_as_integers(encoding.decode(mine[: parts[self._me]])), target, [lengths[self._me]])
 
@@ -79,11 +79,11 @@ class BackendCarrier:
         mine = packing.flatten(source, _BYTE, self._device)
         gathered = packing.pack([None], [target], [sum(shares)], _BYTE, self._device)
         if min(shares) == longest:
-            self._group.run(Group.allgather_into, mine, gathered)
+            self._group.run(TorchGroup.allgather_into, mine, gathered)
         else:
             table = mine.new_empty((self._members, longest))
             self._group.run(
-                Group.allgather_into, torch.cat([mine, mine.new_zeros(longest - len(mine))]), table.view(-1)
+                TorchGroup.allgather_into, torch.cat([mine, mine.new_zeros(longest - len(mine))]), table.view(-1)
             )
             torch.cat([row[:share] for row, share in zip(table, shares, strict=True)], out=gathered)
         packing.unpack(gathered, [target], [len(gathered)])
@@ -95,7 +95,7 @@ class BackendCarrier:
             return
         arrived = packing.pack([None], [target], [sum(received)], _BYTE, self._device)
         self._group.run(
-            Group.alltoall, packing.flatten(source, _BYTE, self._device)[: sum(sent)], sent, arrived, received
+            TorchGroup.alltoall, packing.flatten(source, _BYTE, self._device)[: sum(sent)], sent, arrived, received
         )
         packing.unpack(arrived, [target], [len(arrived)])
 
@@ -113,9 +113,9 @@ class BackendCarrier:
     def _reduce(self, encoding: Encoding, wire: Tensor) -> Tensor:
         if isinstance(encoding, ComplexProduct):
             wires = wire.new_empty(self._members * len(wire))
-            self._group.run(Group.allgather_into, wire, wires)
+            self._group.run(TorchGroup.allgather_into, wire, wires)
             return encoding.combine(wires)
-        self._group.run(Group.allreduce, wire, encoding.op)
+        self._group.run(TorchGroup.allreduce, wire, encoding.op)
         return wire
 
 

@@ -131,7 +131,7 @@ class Handover:
         self._marks += marks.values()
 
 
-class Launcher:
+class OwnStreams:
     """Runs work on Halay's streams. `device` does the work; a rank may have tensors on others too."""
 
     def __init__(self, device: torch.device) -> None:

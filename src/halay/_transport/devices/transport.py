@@ -10,7 +10,7 @@ from halay._errors import HorovodInternalError
 from halay._request import Address, Addresses, OnDevice
 from halay._transport.devices import backends
 from halay._transport.devices.carriers import BackendCarrier, StagingCarrier, stage
-from halay._transport.devices.streams import Launcher
+from halay._transport.devices.streams import OwnStreams
 from halay._transport.devices.watch import WatchedGroup
 from halay._transport.installed import say_staged
 from halay._transport.interface import Transport
@@ -31,7 +31,7 @@ class DeviceTransport:
         is_driven: Callable[[], bool],
     ) -> None:
         """All members make it at the same point of their rounds."""
-        self._launcher = Launcher(device)
+        self._streams = OwnStreams(device)
         self._group: WatchedGroup | None = None
         self._carrier: BackendCarrier | StagingCarrier
         obstacle = backends.find_obstacle(backends.exchange_offers(backend, device, host.exchange), ranks)
@@ -48,23 +48,23 @@ class DeviceTransport:
                 f"Rank {ranks[me]} could not connect the {backend} back end on {device}: {error}\n"
                 f"To go through host memory instead, set HALAY_DEVICE_BACKENDS={device.type}:{backends.HOST}."
             ) from error
-        self._group = WatchedGroup(backend, group, store, host, is_driven, self._launcher.is_idle)
+        self._group = WatchedGroup(backend, group, store, host, is_driven, self._streams.is_idle)
         self._carrier = BackendCarrier(self._group, device, me, len(ranks))
 
     def allreduce(self, layouts: bytes, sources: Addresses, targets: Addresses, /) -> None:
-        with self._launcher.launching(sources, targets):
+        with self._streams.launching(sources, targets):
             self._carrier.allreduce(layouts, _tensors(sources), _tensors(targets))
 
     def broadcast(self, layouts: bytes, sources: Addresses, targets: Addresses, root: int, /) -> None:
-        with self._launcher.launching(sources, targets):
+        with self._streams.launching(sources, targets):
             self._carrier.broadcast(layouts, _tensors(sources), _tensors(targets), root)
 
     def reducescatter(self, layout: bytes, source: Addresses, target: Addresses, shares: Sequence[int], /) -> None:
-        with self._launcher.launching(source, target):
+        with self._streams.launching(source, target):
             self._carrier.reducescatter(layout, _tensors(source), _tensors(target), shares)
 
     def allgather(self, source: Address | None, target: Address | None, shares: Sequence[int], /) -> None:
-        with self._launcher.launching([source], [target]):
+        with self._streams.launching([source], [target]):
             self._carrier.allgather(_tensor(source), _tensor(target), shares)
 
     def alltoall(
@@ -76,14 +76,14 @@ class DeviceTransport:
         longest: int,
         /,
     ) -> None:
-        with self._launcher.launching([source], [target]):
+        with self._streams.launching([source], [target]):
             self._carrier.alltoall(_tensor(source), sent, _tensor(target), received, longest)
 
     def in_host_memory(
         self, sources: Addresses, targets: Addresses, work: Callable[[Addresses, Addresses], object]
     ) -> None:
         """For what no back end can do. `work` gets the addresses of copies."""
-        with self._launcher.launching(sources, targets):
+        with self._streams.launching(sources, targets):
             stage(_tensors(sources), _tensors(targets), work)
 
     def wait_until_ended(self) -> None:

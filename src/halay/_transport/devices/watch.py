@@ -13,7 +13,7 @@ import torch.distributed as dist
 from halay._config import THREAD_NAME
 from halay._errors import HorovodInternalError, notice
 from halay._transport.interface import ORDERLY, Fault, Transport
-from halay._transport.torch_group import Group
+from halay._transport.torch_group import TorchGroup
 
 _LOOK_SECONDS = 0.05
 _DRAIN_SECONDS = 60.0
@@ -29,7 +29,7 @@ class WatchedGroup:
     def __init__(
         self,
         name: str,
-        group: Group,
+        group: TorchGroup,
         store: Any,
         host: Transport,
         is_driven: Callable[[], bool],
@@ -37,7 +37,7 @@ class WatchedGroup:
     ) -> None:
         """While `is_driven`, a thread may still launch a call that the members have agreed on."""
         self._name = name
-        self._group: Group | None = group
+        self._group: TorchGroup | None = group
         self._store = store
         self._host = host
         self._is_driven = is_driven
