@@ -1,8 +1,10 @@
-"""The errors that Halay raises, and the notices that it prints."""
+"""The errors that Halay raises, the notices that it prints, and how both list ranks and hosts."""
 
 import contextlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+
+_NAMED_HOSTS = 3
 
 
 class HorovodInternalError(RuntimeError):
@@ -46,3 +48,9 @@ def list_ranks(ranks: list[int]) -> str:
             runs.append([rank])
     parts = [f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs]
     return f"rank{'s' if len(ranks) > 1 else ''} {', '.join(parts)}"
+
+
+def list_hosts(hosts: Iterable[str]) -> str:
+    """Each name once, and only the first few."""
+    names = list(dict.fromkeys(hosts))
+    return ", ".join(names[:_NAMED_HOSTS]) + ", ..." * (len(names) > _NAMED_HOSTS)

@@ -4,11 +4,10 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from halay._diagnosis.account import Account, OpenCall, StackFrame, State
-from halay._errors import list_ranks
+from halay._errors import list_hosts, list_ranks
 
 _MISSING_GROUPS = 6
 _WAITING_GROUPS = 2
-_NAMED_HOSTS = 3
 _NAMED_CALLS = 3
 _LIST_CHARACTERS = 60
 _BY_STATE = {
@@ -118,8 +117,7 @@ def _grouped(accounts: Mapping[int, Account], words: Mapping[int, str], limit: i
     entries = sorted(groups.items(), key=lambda entry: len(entry[1]))
     lines = []
     for (text, stack), ranks in entries[:limit]:
-        hosts = list(dict.fromkeys(accounts[rank].host for rank in ranks))
-        shown = ", ".join(hosts[:_NAMED_HOSTS]) + ", ..." * (len(hosts) > _NAMED_HOSTS)
+        shown = list_hosts(accounts[rank].host for rank in ranks)
         lines += [f"  {_list(ranks, noun)} ({shown}): {text}", *(f"      {_describe_frame(frame)}" for frame in stack)]
     if rest := sorted(rank for _, ranks in entries[limit:] for rank in ranks):
         lines.append(f"  {_list(rest, noun)}: see `halay status`")

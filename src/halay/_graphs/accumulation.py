@@ -28,7 +28,7 @@ def pool(sums: Sequence[Any], commit: int) -> list[Any]:
 
     def total(part: Any, shape: tuple[int, ...]) -> Any:
         array = np.array(part, np.float64, order="C") if own == roots else np.zeros(shape)
-        signature = for_reduction(adapter, False, ReduceOp.Sum, 1.0, 1.0, ((("float64", 8), shape),), (), "", ())
+        signature = for_reduction(adapter, False, ReduceOp.Sum, 1.0, 1.0, ((("float64", 8), shape),))
         engine.allreduce(signature, _LABEL, [address_of(array)], [address_of(array)], array)
         return array
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from halay._errors import list_ranks
+from halay._errors import list_hosts, list_ranks
 from halay._request import Kind, Label, Signature
 
 
@@ -33,8 +33,7 @@ class Members:
     def describe(self, members: Iterable[int]) -> str:
         """As in `rank 1 (node2)`."""
         members = sorted(members)
-        hosts = list(dict.fromkeys(self.hosts[member] for member in members))
-        shown = ", ".join(hosts[:3]) + (", ..." if len(hosts) > 3 else "")
+        shown = list_hosts(self.hosts[member] for member in members)
         return f"{list_ranks(sorted(self.ranks[member] for member in members))} ({shown})"
 
 

@@ -1,7 +1,9 @@
 """Bounds how much is joined into one buffer."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
+
+from halay._request import Layout, unpack_layouts
 
 _Item = TypeVar("_Item")
 
@@ -20,3 +22,15 @@ def batches(items: Iterable[tuple[_Item, int]], limit: int) -> Iterator[list[_It
         total += size
     if batch:
         yield batch
+
+
+def batches_by_layout(
+    layouts: bytes, sources: Sequence[_Item], targets: Sequence[_Item], limit: int
+) -> Iterator[tuple[Layout, list[tuple[_Item, _Item, int]]]]:
+    """`batches` of tensors that are reduced alike. Each tensor is a source, a target and a size."""
+    alike: dict[Layout, list[tuple[_Item, _Item, int]]] = {}
+    for (size, layout), source, target in zip(unpack_layouts(layouts), sources, targets, strict=True):
+        alike.setdefault(layout, []).append((source, target, size))
+    for layout, tensors in alike.items():
+        for batch in batches(((tensor, tensor[2]) for tensor in tensors), limit):
+            yield layout, batch

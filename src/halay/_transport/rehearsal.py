@@ -5,13 +5,12 @@ and the first sync replaces the step's result. So such a call acts as if every r
 """
 
 import ctypes
-import os
 from collections.abc import Sequence
 from typing import NoReturn
 
-from halay import _native
 from halay._errors import notice
 from halay._request import LAYOUT, Address, Addresses, Label, ReduceOp
+from halay._transport import shared_memory
 from halay._transport.interface import Cause
 
 ADVICE = "Move the call into the function that elastic.run decorates, or keep its result in the state."
@@ -24,7 +23,7 @@ def refuse(call: str) -> NoReturn:
 class Rehearsal:
     def __init__(self, size: int) -> None:
         self._size = size
-        self._alone = _native.Channel(os.memfd_create("halay", os.MFD_CLOEXEC), 0, 1, False, lambda waited: None)
+        self._alone = shared_memory.attach_alone()
         self._has_warned = False
 
     def agree(self, digest: bytes, label: Label, payload: bytes, /) -> list[bytes] | None:

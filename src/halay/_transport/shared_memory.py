@@ -1,5 +1,7 @@
 """The transport between the ranks of one host."""
 
+import os
+
 from halay import _native
 from halay._transport.interface import OnWait
 
@@ -22,3 +24,8 @@ def attach(memory: int, member: int, size: int, crowded: bool, on_wait: OnWait) 
             f"Halay cannot set up shared memory for {size} ranks: {error.strerror}. "
             "Check the limits on memory and file size (`ulimit -a`, or the container's).",
         ) from None
+
+
+def attach_alone() -> _native.Channel:
+    """A channel of one member, which never waits."""
+    return attach(os.memfd_create("halay", os.MFD_CLOEXEC), 0, 1, False, lambda waited: None)

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, NamedTuple, cast
 import numpy as np
 
 from halay._native import address_of
-from halay._request import LAYOUT, REDUCIBLE_DTYPES, Address, Addresses, Layout, ReduceOp, unpack_layouts
+from halay._request import LAYOUT, REDUCIBLE_DTYPES, Address, Addresses, Layout, ReduceOp
 from halay._transport.adasum import arithmetic
 from halay._transport.adasum.arithmetic import Array
-from halay._transport.batches import batches
+from halay._transport.batches import batches_by_layout
 from halay._transport.interface import Transport
 from halay._transport.rehearsal import Rehearsal
 
@@ -60,13 +60,10 @@ class Adasum:
     def _reduce_all(
         self, layouts: bytes, sources: Addresses, targets: Addresses, hosts: Sequence[Sequence[int]] | None
     ) -> None:
-        alike: dict[Layout, list[tuple[_Tensor, int]]] = {}
-        for (size, layout), source, target in zip(unpack_layouts(layouts), sources, targets, strict=True):
-            alike.setdefault(layout, []).append((_Tensor(source, target, size // _ITEMSIZES[layout.dtype]), size))
         with np.errstate(all="ignore"):  # An overflow shows in the result, as it does in a sum.
-            for layout, entries in alike.items():
-                for batch in batches(entries, _BATCH_BYTES):
-                    self._reduce(layout, batch, hosts)
+            for layout, batch in batches_by_layout(layouts, sources, targets, _BATCH_BYTES):
+                tensors = [_Tensor(source, target, size // _ITEMSIZES[layout.dtype]) for source, target, size in batch]
+                self._reduce(layout, tensors, hosts)
 
     def _reduce(self, layout: Layout, tensors: Sequence[_Tensor], hosts: Sequence[Sequence[int]] | None) -> None:
         bounds = list(itertools.pairwise(itertools.accumulate((tensor.length for tensor in tensors), initial=0)))

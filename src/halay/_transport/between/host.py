@@ -2,13 +2,13 @@
 
 import enum
 import itertools
-import os
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
 from halay import _native
 from halay._request import LAYOUT
+from halay._transport import shared_memory
 from halay._transport.between.network import Buffer
 from halay._transport.interface import Cause, Fault
 
@@ -68,7 +68,7 @@ class Host:
     @cached_property
     def alone(self) -> _native.Channel:
         """A channel of this member only, for the core's scaling and strided copies."""
-        return _native.Channel(os.memfd_create("halay", os.MFD_CLOEXEC), 0, 1, False, lambda waited: None)
+        return shared_memory.attach_alone()
 
     def close(self) -> None:
         self.channel.close()

@@ -10,8 +10,8 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from halay._request import Layout, unpack_layouts
-from halay._transport.batches import batches
+from halay._request import unpack_layouts
+from halay._transport.batches import batches, batches_by_layout
 from halay._transport.devices import packing
 from halay._transport.devices.encodings import ComplexProduct, Encoding, choose_encoding
 from halay._transport.devices.watch import WatchedGroup
@@ -33,16 +33,12 @@ class BackendCarrier:
         self._members = members
 
     def allreduce(self, layouts: bytes, sources: Tensors, targets: Tensors) -> None:
-        alike: dict[Layout, list[tuple[tuple[Tensor | None, Tensor | None, int], int]]] = {}
-        for (size, layout), source, target in zip(unpack_layouts(layouts), sources, targets, strict=True):
-            alike.setdefault(layout, []).append(((source, target, size), size))
-        for layout, entries in alike.items():
+        for layout, batch in batches_by_layout(layouts, sources, targets, FUSED_BYTES):
             encoding = choose_encoding(layout, self._members)
-            for batch in batches(entries, FUSED_BYTES):
-                inputs, outputs, sizes = zip(*batch, strict=True)
-                lengths = [size // encoding.dtype.itemsize for size in sizes]
-                wire = self._reduce(encoding, self._encode(encoding, inputs, outputs, lengths))
-                packing.unpack(_as_integers(encoding.decode(wire)), outputs, lengths)
+            inputs, outputs, sizes = zip(*batch, strict=True)
+            lengths = [size // encoding.dtype.itemsize for size in sizes]
+            wire = self._reduce(encoding, self._encode(encoding, inputs, outputs, lengths))
+            packing.unpack(_as_integers(encoding.decode(wire)), outputs, lengths)
 
     def broadcast(self, layouts: bytes, sources: Tensors, targets: Tensors, root: int) -> None:
         sizes = [size for size, _ in unpack_layouts(layouts)]
