@@ -68,9 +68,13 @@ def _status_of(work: Callable[[], object]) -> Status:
             session.has_failed_a_call = True  # The error's type ends here, and `elastic.run` must still know it.
         if not isinstance(error, Exception):
             _interruptions[:] = [error]
-        code = next(code for kinds, code in _CODES if isinstance(error, kinds))
-        return code, f"{type(error).__name__}: {error}".replace("\0", "")
+        return status_for(error)
     return None
+
+
+def status_for(error: BaseException) -> Status:
+    code = next(code for kinds, code in _CODES if isinstance(error, kinds))
+    return code, f"{type(error).__name__}: {error}".replace("\0", "")
 
 
 def carry_out(instruction: Instruction, frame: Frame) -> None:

@@ -11,6 +11,9 @@ from halay._request import ReduceOp
 from halay._runtime import current
 from halay._runtime.process_sets import ProcessSet, check_registered, global_process_set
 
+# A SavedModel holds instructions, so later releases must read this format.
+_FORMAT = 1
+
 
 class Action(enum.StrEnum):
     """Each takes tensors and gives as many, except where it says otherwise."""
@@ -51,7 +54,7 @@ class Instruction(NamedTuple):
     bucket: str = ""
 
     def encode(self) -> bytes:
-        return json.dumps(self).encode()
+        return json.dumps([_FORMAT, *self]).encode()
 
     def process_set(self) -> ProcessSet:
         if self.ranks is None:
@@ -84,6 +87,11 @@ def instruct(
 
 @functools.lru_cache(1024)
 def decode(text: bytes) -> Instruction:
-    action, name, ranks, op, prescale, postscale, root, names, lent, place, *bucket = json.loads(text)
+    version, *fields = json.loads(text)
+    if version != _FORMAT:
+        raise ValueError(
+            f"This graph holds a collective in format {version}, and this Halay reads format {_FORMAT}. Upgrade Halay."
+        )
+    action, name, ranks, op, prescale, postscale, root, names, lent, place, bucket = fields
     lists = tuple(names), tuple(lent), tuple(place)
-    return Instruction(Action(action), name, ranks and tuple(ranks), op, prescale, postscale, root, *lists, *bucket)
+    return Instruction(Action(action), name, ranks and tuple(ranks), op, prescale, postscale, root, *lists, bucket)

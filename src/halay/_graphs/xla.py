@@ -46,7 +46,11 @@ class _XlaFrame(Frame):
 
 
 def _on_execute(text: bytes, operands: tuple[bytes, list[int]], results: tuple[bytes, list[int]]) -> execute.Status:
-    return execute.run(decode(text), _XlaFrame(operands, results))
+    try:
+        instruction = decode(text)
+    except ValueError as error:
+        return execute.status_for(error)
+    return execute.run(instruction, _XlaFrame(operands, results))
 
 
 # A capsule that holds the handler.
