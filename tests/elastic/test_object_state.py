@@ -124,3 +124,9 @@ def test_horovods_signature():
     state = ObjectState(hvd.broadcast_object, hvd.rank, weights=np.full(2, hvd.rank() + 1))
     state.sync()
     assert state.weights.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("callbacks", [print, [print, None]])
+def test_a_reset_callback_that_cannot_be_called_is_refused_at_once(callbacks):
+    with pytest.raises(TypeError, match="takes a list of functions"):
+        ObjectState(epoch=0).register_reset_callbacks(callbacks)

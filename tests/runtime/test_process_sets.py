@@ -95,3 +95,10 @@ def test_a_copy_of_a_set_never_stands_for_another():
     assert copy.deepcopy(subset) is subset
     assert pickle.loads(pickle.dumps(subset)).process_set_id is None
     assert pickle.loads(pickle.dumps(hvd.global_process_set)) is hvd.global_process_set
+
+
+@pytest.mark.ranks(2)
+def test_a_set_is_not_removed_by_its_ranks():
+    hvd.add_process_set([0])
+    with pytest.raises(TypeError, match=r"must be a ProcessSet, as add_process_set\(\) returns, not \[0\]"):
+        hvd.remove_process_set([0])

@@ -59,8 +59,9 @@ def check_reduction(
 
 
 def check_passes(passes: int) -> int:
-    if passes <= 0:
-        raise ValueError(f"backward_passes_per_step must be 1 or more, not {passes}.")
+    """A count of passes would never equal a fraction."""
+    if not passes >= 1 or passes % 1 != 0:
+        raise ValueError(f"backward_passes_per_step must be 1 or more, and a whole number, not {passes!r}.")
     return passes
 
 

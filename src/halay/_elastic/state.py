@@ -27,7 +27,10 @@ class State:
 
     def register_reset_callbacks(self, callbacks: Iterable[Callable[[], object]]) -> None:
         """Have these called whenever the job's ranks have changed, before the state is synced."""
-        self._reset_callbacks.extend(callbacks)
+        listed = list(callbacks) if isinstance(callbacks, Iterable) else None
+        if listed is None or not all(map(callable, listed)):  # It would otherwise show only once a worker is lost.
+            raise TypeError(f"register_reset_callbacks takes a list of functions, not {callbacks!r}.")
+        self._reset_callbacks += listed
 
     def on_reset(self) -> None:
         self._is_told_of_update = False

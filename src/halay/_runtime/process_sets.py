@@ -79,6 +79,7 @@ def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
 def remove_process_set(process_set: ProcessSet) -> bool:
     """Unregister a process set, on every rank of the job. False for the global or an unregistered one."""
     session = current.require_member()
+    check_process_set(process_set)
     set_id = process_set.process_set_id
     if set_id is None or set_id == GLOBAL_ID:
         return False
