@@ -4,6 +4,9 @@ import contextlib
 import os
 import random
 import signal
+import subprocess
+import sys
+import textwrap
 import threading
 
 import numpy as np
@@ -316,3 +319,25 @@ def test_an_elastic_job_recovers_from_a_death_in_a_ring():
     result = jobs.run("-np", "3", "--min-np", "2", "-H", "localhost:3", *script(code))
     assert result.returncode == 0, result.stderr.decode()
     assert lines_of(0, result.stdout) == ["6"]
+
+
+def test_a_peer_that_leaves_in_the_middle_of_a_call_raises_no_sigpipe():
+    code = """
+        import signal
+        from halay._engine.messages import switch
+        from halay._transport.interface import Cause
+
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+        caller, peer = (switch.Switch(me, 2, False, None) for me in range(2))
+        caller.learn([caller.card, peer.card])
+
+        def leave(connection):  # It is called between the connection and the first words on it.
+            switch.is_same_user = lambda _: True
+            peer.close(Cause.EXITED)
+            return True
+
+        switch.is_same_user = leave
+        print(caller.dial(1).member)
+    """
+    result = subprocess.run([sys.executable, "-c", textwrap.dedent(code)], capture_output=True, text=True, timeout=60)
+    assert (result.returncode, result.stdout) == (0, "1\n"), result.stderr

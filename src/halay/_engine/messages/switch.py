@@ -8,6 +8,7 @@ import queue
 import socket
 import threading
 import time
+from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -113,7 +114,7 @@ class Switch:
         self._accept()
         for connection in self._strangers.copy():
             try:
-                hello, memories, _, _ = socket.recv_fds(connection, _MEMBER_BYTES, 1, socket.MSG_CMSG_CLOEXEC)
+                hello, memories, _, _ = socket.recv_fds(connection, _MEMBER_BYTES, 1)
             except BlockingIOError:
                 continue
             except ConnectionError:
@@ -183,7 +184,9 @@ class Switch:
         if not is_same_user(connection):
             raise ConnectionRefusedError
         with contextlib.suppress(ConnectionError):  # It has just left, and the link will tell how.
-            socket.send_fds(connection, [self._me.to_bytes(_MEMBER_BYTES)], [memory], socket.MSG_NOSIGNAL)
+            # Not socket.send_fds, which drops its flags.
+            rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", [memory]))
+            connection.sendmsg([self._me.to_bytes(_MEMBER_BYTES)], [rights], socket.MSG_NOSIGNAL)
 
     def _dial_abroad(self, member: int, abroad: Abroad) -> None:
         try:
