@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from halay._diagnosis.account import JobAccount
 from halay._diagnosis.sockets import connect, desk_name
 from halay._diagnosis.survey import SURVEY_SECONDS
+from halay._linux import memfd_create
 
 # How long a switchboard waits for its agents, and a caller for a desk.
 HOST_SECONDS = SURVEY_SECONDS + 1.5
@@ -26,7 +27,7 @@ def encode(job: JobAccount) -> bytes:
 
 def answer(callers: Sequence[socket.socket], encoded: bytes) -> None:
     """It hangs up on them too."""
-    with contextlib.suppress(OSError), open(os.memfd_create("accounts", os.MFD_CLOEXEC), "wb") as file:
+    with contextlib.suppress(OSError), open(memfd_create("accounts"), "wb") as file:
         file.write(encoded)
         file.flush()
         for caller in callers:

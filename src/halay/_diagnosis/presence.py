@@ -21,6 +21,7 @@ from halay._diagnosis.account import Account, OpenCall, State
 from halay._diagnosis.pulse import ENDED, UNSEATED
 from halay._diagnosis.sockets import Address, accept_all, listen
 from halay._diagnosis.threads import start_unseen
+from halay._linux import memfd_create
 
 _REQUEST_SECONDS = 1.0
 _BORROWED_SIGNAL = signal.SIGRTMAX - 9
@@ -133,7 +134,7 @@ class Presence:
 
     def _lend_stacks(self) -> None:
         """faulthandler's signal handler is the one public way to the stacks that needs no GIL."""
-        file = self._keep(os.memfd_create("stacks", os.MFD_CLOEXEC))
+        file = self._keep(memfd_create("stacks"))
         faulthandler.unregister(_BORROWED_SIGNAL)  # A forked child has its parent's.
         _native.dump_stacks_with(faulthandler.register, _BORROWED_SIGNAL, file)
 
@@ -204,7 +205,7 @@ def _identify(descriptor: int) -> _Identity | None:
 
 def _dump_stacks() -> bytes:
     """Unlike sys._current_frames(), this keeps no frame alive, and runs no finalizer under the interpreter's lock."""
-    with open(os.memfd_create("stacks", os.MFD_CLOEXEC), "r+b") as file:
+    with open(memfd_create("stacks"), "r+b") as file:
         faulthandler.dump_traceback(file, all_threads=True)
         file.seek(0)
         return file.read()

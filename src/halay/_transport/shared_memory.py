@@ -1,8 +1,7 @@
 """The transport between the ranks of one host."""
 
-import os
-
 from halay import _native
+from halay._linux import memfd_create
 from halay._transport.interface import OnWait
 
 
@@ -28,4 +27,4 @@ def attach(memory: int, member: int, size: int, crowded: bool, on_wait: OnWait) 
 
 def attach_alone() -> _native.Channel:
     """A channel of one member, which never waits."""
-    return attach(os.memfd_create("halay", os.MFD_CLOEXEC), 0, 1, False, lambda waited: None)
+    return attach(memfd_create("halay"), 0, 1, False, lambda waited: None)

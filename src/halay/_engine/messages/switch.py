@@ -17,6 +17,7 @@ from halay._config import THREAD_NAME
 from halay._control import door
 from halay._control.messages import is_same_user
 from halay._engine.messages.link import Link, say_goodbye
+from halay._linux import memfd_create
 from halay._transport.forks import close_in_children
 from halay._transport.interface import Cause
 from halay._transport.silence import DOUBT_SECONDS, measure_silence, probe_when_idle
@@ -93,7 +94,7 @@ class Switch:
             self._dialers.append(thread)
             return None
         with contextlib.ExitStack() as cleanup, contextlib.ExitStack() as unless_linked:
-            cleanup.callback(os.close, memory := os.memfd_create("halay", os.MFD_CLOEXEC))
+            cleanup.callback(os.close, memory := memfd_create("halay"))
             if member == self._me:
                 connection, other_end = map(close_in_children, socket.socketpair())
                 unless_linked.enter_context(connection)
