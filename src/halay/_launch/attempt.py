@@ -160,10 +160,12 @@ class Attempt:
         }
         with contextlib.ExitStack() as restore:
             if threading.current_thread() is threading.main_thread():
+                # A shell script's `&` ignores SIGINT without being asked. With nohup, the job is to outlive the script.
+                is_detached = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
                 for number, handler in handlers.items():
                     previous = signal.getsignal(number)
-                    # nohup's wish is respected. But a shell script's `&` ignores SIGINT without being asked.
-                    if previous is not None and (previous != signal.SIG_IGN or number == signal.SIGINT):
+                    is_ignored = previous == signal.SIG_IGN and (number != signal.SIGINT or is_detached)
+                    if previous is not None and not is_ignored:
                         restore.callback(signal.signal, number, previous)
                         signal.signal(number, handler)
             yield
