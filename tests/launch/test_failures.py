@@ -11,6 +11,7 @@ import pytest
 
 from tests.launch.jobs import (
     DEADLINE_SECONDS,
+    HALAY_RUN,
     clean_environment,
     last_line,
     living,
@@ -150,3 +151,10 @@ def test_a_job_leaves_no_file(tmp_path):
     (name,) = output_of(0, run("-np", "1", *python(code), cwd=tmp_path, env=environment).stdout)
     assert not os.path.exists(b"/dev/shm/" + name)
     assert os.listdir(tmp_path) == []
+
+
+def test_a_launcher_that_cannot_start_its_agent_says_why():
+    command = ["sh", "-c", 'ulimit -n 6 && exec "$@"', "sh", *HALAY_RUN, "-np", "2", "true"]
+    result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=DEADLINE_SECONDS)
+    assert result.returncode == 2
+    assert result.stderr.startswith("halay: cannot start the job's agent: Too many open files.")

@@ -23,7 +23,8 @@ _ahead: list[tuple[socket.socket, "subprocess.Popen[bytes]"]] = []
 def head_start() -> Iterator[None]:
     """Let the agent of a job on this host do its imports while the launcher does its own."""
     try:
-        _ahead.append(start(_USUAL))
+        with contextlib.suppress(OSError):  # A job tries again, and then explains it.
+            _ahead.append(start(_USUAL))
         yield
     finally:
         _dismiss()

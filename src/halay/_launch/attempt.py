@@ -78,6 +78,8 @@ class Attempt:
         failure = self._find_failure()
         if failure is None and not self._finished:
             failure = Failure(1, f"the job has ended, because the agent that owned its ranks {agent_end}")
+        if failure and "Too many open files" in failure.text and "ulimit" not in failure.text:
+            failure = failure._replace(text=f"{failure.text}\nRaise the limit on open files with `ulimit -n`.")
         is_clean = self._finished and self._aborted is None and not self._has_survivors
         return Outcome(failure, self._signal, self._results, self._workers, is_clean, self._sites)
 

@@ -82,6 +82,7 @@ def _make_room_for(hosts: int) -> None:
     needed = DESCRIPTORS_EACH * hosts + _SPARE_DESCRIPTORS
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if needed > hard:
-        text = f"{hosts} hosts need {needed} open files, but the limit is {hard}. Have `ulimit -Hn` raised."
+        who = f"{hosts} hosts need" if hosts > 1 else "the job needs"
+        text = f"{who} {needed} open files, but the limit is {hard}. Have `ulimit -Hn` raised."
         raise DialError(Failure(1, text))
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, needed), hard))

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator
 
 from halay._launch import agent_process
 from halay._launch.blame import describe_status
+from halay._launch.job import LaunchError
 from halay._launch.link import CHUNK_BYTES, Frame, FrameReader
 from halay._launch.processes import job_processes, kill_all, marked_orphans
 
@@ -18,7 +19,12 @@ class LocalAgent:
         """`module` is the one below `halay._launch` whose `main` the process runs. It inherits `keep`."""
         self._job_id = os.urandom(8).hex()
         self.environment = {_JOB_VARIABLE: self._job_id}
-        self._link, self._process = agent_process.start(module, keep)
+        try:
+            self._link, self._process = agent_process.start(module, keep)
+        except OSError as error:
+            raise LaunchError(
+                f"cannot start the job's agent: {error.strerror}. Check the limits that `ulimit -a` shows."
+            ) from None
 
     def send(self, frame: bytes) -> None:
         with contextlib.suppress(OSError):  # `frames` reports an agent that has gone.

@@ -58,7 +58,9 @@ def script_of(command: Sequence[str]) -> str | None:
 
 
 def cannot_run(error: OSError, program: str, host: str | None) -> Failure:
-    if error.filename is None:
+    if error.errno == errno.EMFILE:
+        advice = "A host needs a few for each of its ranks. Have the hard limit raised, which `ulimit -Hn` shows."
+    elif error.filename is None:
         advice = "The machine may not have room for this many ranks."
     elif program.endswith(".py") and os.path.isfile(program):
         advice = f"Put the interpreter before a script: python {program}"
