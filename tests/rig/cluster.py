@@ -170,6 +170,12 @@ class Cluster:
         _output_of([*inside, "sh", "-e", "-c", "\n".join(layout.setup_script(self._machines))], timeout=300)
         for machine in self._machines:
             self._link_namespaces(machine)
+            self._wait_for_carrier(machine)
+
+    def _wait_for_carrier(self, machine):
+        """The kernel announces it up to a second late, and until then Halay passes the interface over."""
+        show = ["ip", "-brief", "link", "show", machine.interface]
+        wait_until(lambda: self.run(show, machine.name).split()[1] == "UP", f"the link of {machine.name}")
 
     def _link_namespaces(self, machine):
         """The link exists only inside the cluster, so the prefix of one that has ended can lead nowhere else."""
