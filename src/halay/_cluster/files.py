@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from halay._cluster.errors import ClusterError
+from halay._config import read_state_folder
 
 FORMAT = 1
 DRAFT = ".draft-"
@@ -19,8 +20,7 @@ DRAFT = ".draft-"
 def home() -> Path:
     if chosen := os.environ.get("HALAY_HOME"):
         return Path(chosen).expanduser().absolute()
-    state = os.environ.get("XDG_STATE_HOME", "")
-    return Path(state if os.path.isabs(state) else os.path.expanduser("~/.local/state"), "halay")
+    return read_state_folder()
 
 
 def replace(path: Path, text: str, mode: int = 0o600) -> None:

@@ -18,7 +18,8 @@ In the launcher
     launcher, attempt                   restarts; one run of the job, with its signals
     briefing, order                     what the agents are told
     agent_process, local_agent          starting and holding its one agent or switchboard
-    output, lines, collector            the ranks' output, its lines, and the timeline
+    output, output_files, lines         the ranks' output, its files, and how it is merged
+    collector                           the timeline and --profile
     blame                               which rank a failure is put down to
     mpi_attempt, mpirun, mpi_output     --mpi: the agent's one process is mpirun, whose output is taken apart
     queueing                            the wait for room on Ray or Spark
