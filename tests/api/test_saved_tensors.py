@@ -8,12 +8,14 @@ import halay.torch as hvd
 pytestmark = pytest.mark.ranks(2)
 
 ON_ALL = {
+    "shortcut": hvd.allreduce_,
     "grouped": lambda x: hvd.grouped_allreduce_([x]),
     "strided": lambda x: hvd.allreduce_(x[::2]),
     "asynchronous": lambda x: hvd.synchronize(hvd.allreduce_async_(x)),
     "grouped and asynchronous": lambda x: hvd.synchronize(hvd.grouped_allreduce_async_([x])),
 }
 ON_RANK_1 = {
+    "broadcast on the shortcut": lambda x: hvd.broadcast_(x, 0),
     "asynchronous broadcast": lambda x: hvd.synchronize(hvd.broadcast_async_(x, 0)),
     "parameters": lambda x: hvd.broadcast_parameters({"x": x.detach()}, 0),
     "recv": lambda x: hvd.recv(x, 0) if hvd.rank() else hvd.send(x, 1),
@@ -39,6 +41,6 @@ def test_backward_raises_wherever_a_saved_tensor_was_overwritten():
 def test_a_tensor_of_inference_mode_has_no_version_to_raise():
     with torch.inference_mode():
         x = torch.ones(2)
-    for call in (hvd.allreduce_, *ON_ALL.values()):
+    for call in ON_ALL.values():
         call(x)
     assert x.tolist() == [1, 1]
