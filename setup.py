@@ -9,6 +9,7 @@ import tempfile
 from glob import glob
 
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 
 COMPILER_FIX = (
     "Install one with `apt install gcc libc6-dev`, `dnf install gcc` or `conda install -c conda-forge gcc`, "
@@ -44,6 +45,12 @@ def find_obstacle() -> str | None:
     return f"{complaint}Halay needs Python's C headers. {HEADERS_FIX.format(*sys.version_info)}"
 
 
+class BuildForEveryPython(build_ext):
+    def get_ext_filename(self, fullname: str) -> str:
+        """Python 3.15 would put the platform in the name, and no earlier one looks for that."""
+        return os.path.join(*fullname.split(".")) + ".abi3.so"
+
+
 # This is no part of the build step, which pip takes only after it has downloaded the frameworks.
 if obstacle := find_obstacle():
     sys.exit(obstacle)
@@ -61,5 +68,6 @@ setup(
             py_limited_api=True,
         )
     ],
+    cmdclass={"build_ext": BuildForEveryPython},
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )
