@@ -10,7 +10,7 @@ from typing import Any
 # Each one's name, and its oldest version that works. The extras in pyproject.toml ask for the same.
 FRAMEWORKS = {
     "torch": ("PyTorch", "2.1"),
-    "tensorflow": ("TensorFlow", "2.20"),
+    "tensorflow": ("TensorFlow", "2.22"),  # Earlier ones crash when an asynchronous op of the C API finishes.
     "keras": ("Keras", "3.12"),
     "jax": ("JAX", "0.10"),
 }

@@ -25,7 +25,7 @@ def register() -> None:
 def _create(options: Any, backend_options: object) -> object:
     from halay._importing import require
 
-    require("torch", f'The "{NAME}" back end', oldest="2.4")
+    require("torch", f'The "{NAME}" back end', oldest="2.7")
     from halay.torch._c10d.process_group import ProcessGroup
 
     return ProcessGroup(options)

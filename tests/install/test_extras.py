@@ -28,9 +28,16 @@ def test_torch_and_its_other_names(extra, cluster):
     venv.check_job("with_numpy.py", *TWO_HOSTS, prefix=cluster.prefix(), hosts=2)
 
 
-@pytest.mark.parametrize("name", ["tensorflow", "keras", "jax"])
-def test_framework(extra, name):
-    extra(name).check_job(f"with_{name}.py")
+def test_tensorflow_and_keras(extra):
+    """TensorFlow brings Keras, so the two come to the same."""
+    assert set(EXTRAS["tensorflow"]) < set(EXTRAS["keras"])
+    venv = extra("tensorflow")
+    venv.check_job("with_tensorflow.py")
+    venv.check_job("with_keras.py")
+
+
+def test_jax(extra):
+    extra("jax").check_job("with_jax.py")
 
 
 def test_mpi(extra):

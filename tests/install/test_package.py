@@ -15,7 +15,7 @@ def test_one_wheel_serves_every_python(wheel):
     with zipfile.ZipFile(wheel) as archive:
         names = archive.namelist()
         metadata = archive.read(next(name for name in names if name.endswith("/METADATA"))).decode()
-    assert {"halay/_native.abi3.so", "halay/py.typed", "horovod/torch/__init__.py"} <= set(names)
+    assert {"halay/_native.abi3.so", "halay/py.typed", "horovod/py.typed", "horovod/torch/__init__.py"} <= set(names)
     required = [line.split()[1] for line in metadata.splitlines() if "Requires-Dist" in line and "extra" not in line]
     assert [requirement.split(">")[0] for requirement in required] == ["numpy", "cloudpickle", "PyYAML"]
 

@@ -23,7 +23,7 @@ with subprocess.Popen(["halay", "console", "--port", "0"], stdout=subprocess.PIP
         call(clusters, bearer, "POST", {"name": "one", "nodes": 1, "slots": 2, "mounts": [str(JOBS)]})
         lab = call(f"{clusters}/one/jupyter", bearer, "POST")
         assert call(f"http://127.0.0.1:{lab['port']}/api/status", f"token {lab['token']}")["kernels"] == 0
-        job = ["horovodrun", "-np", "2", "python", JOBS / "with_numpy.py"]
+        job = ["horovodrun", "-np", "2", "python", "with_numpy.py"]
         subprocess.run(["halay", "cluster", "exec", "one", "--", *job], check=True)
         call(f"{clusters}/one", bearer, "DELETE")
     finally:

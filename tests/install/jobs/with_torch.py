@@ -30,7 +30,7 @@ sharded = train(share, wrap_optimizer=lambda optimizer: hvd.DistributedOptimizer
 torch.testing.assert_close(sharded, expected)
 assert hvd.allreduce(torch.full((3,), hvd.rank(), dtype=torch.bfloat16)).tolist() == [0.5] * 3
 
-if torch.__version__ >= "2.4":
+if torch.__version__ >= "2.7":
     dist.init_process_group("halay")
     torch.testing.assert_close(train(share, wrap_model=torch.nn.parallel.DistributedDataParallel), expected)
     dist.destroy_process_group()
