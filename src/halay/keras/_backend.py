@@ -3,6 +3,7 @@
 import importlib
 import os
 
+from halay._importing import require
 from halay._keras.backend import Backend
 
 _MODULES = {"tensorflow": "halay.tensorflow.keras._backend", "torch": "halay.keras._torch", "jax": "halay.keras._jax"}
@@ -13,11 +14,12 @@ def _name() -> str:
     if wants_tf_keras and os.environ.get("KERAS_BACKEND", "tensorflow") == "tensorflow":
         return "tensorflow"
     try:
-        import keras
+        keras = require("keras", "halay.keras")
     except ModuleNotFoundError as error:
-        if error.name == "keras":
-            raise ModuleNotFoundError("halay.keras needs Keras. Run `pip install keras`.", name="keras") from None
-        raise
+        if error.name not in _MODULES:
+            raise
+        advice = f"Keras needs its back end. Run `pip install {error.name}`, or name another in KERAS_BACKEND."
+        raise ModuleNotFoundError(advice, name=error.name) from None
     name: str = keras.backend.backend()
     if name not in _MODULES:
         raise ImportError(f"Keras's {name} back end cannot train. Set KERAS_BACKEND to tensorflow, torch or jax.")

@@ -10,6 +10,7 @@ import tensorflow as tf
 import halay.tensorflow
 from halay._api.gradient_options import Reduction
 from halay._graphs.resizing import may_be_needed
+from halay._importing import require
 from halay._keras._compat import tf_keras_initialize_later
 from halay._keras.backend import Backend
 from halay._keras.distribution import Options
@@ -115,8 +116,7 @@ IS_TF_KERAS = tf.keras.Model.__module__.startswith("tf_keras.")
 if IS_TF_KERAS:
     import tf_keras as keras
 else:
-    import keras
-
+    keras = require("keras", "halay.tensorflow.keras")
     if keras.backend.backend() != "tensorflow":
         raise ImportError(
             f"halay.tensorflow.keras needs Keras's TensorFlow back end, not {keras.backend.backend()}. "
