@@ -1,8 +1,11 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import halay.tensorflow as hvd
+from halay._graphs import instruction
 from tests.tensorflow.modes import MODES, UNCOMPILED, assert_same, run
 
 pytestmark = pytest.mark.ranks(2)
@@ -154,3 +157,11 @@ def test_broadcast_variables(wrap):
         wrap(lambda: hvd.broadcast_variables(variables[: 3 * hvd.rank()], 1))()
     with pytest.raises(RuntimeError, match="broadcast_variables"):
         hvd.broadcast_global_variables(0)
+
+
+@pytest.mark.parametrize("name", [None, "asynchronous"])
+def test_a_graph_of_a_later_format_asks_for_an_upgrade(name):
+    with mock.patch.object(instruction, "_FORMAT", 99):
+        traced = tf.function(lambda: hvd.allreduce(1.0, name=name)).get_concrete_function()
+    with pytest.raises(tf.errors.InvalidArgumentError, match="in format 99.*Upgrade Halay"):
+        traced()

@@ -50,7 +50,11 @@ class _KernelFrame(Frame):
 def _on_compute(
     inputs: tuple[bytes, tuple[bytes, list[int]]], context: int, done: int, loop: int, iteration: int
 ) -> execute.Status:
-    instruction, frame = decode(inputs[0]), _KernelFrame(context, *inputs[1])
+    try:
+        instruction = decode(inputs[0])
+    except ValueError as error:  # A later Halay has saved the graph.
+        return execute.status_for(error)
+    frame = _KernelFrame(context, *inputs[1])
     if instruction.lent:
         return _compute_on_device(instruction, frame, context, done, loop, iteration)
     if not done:
