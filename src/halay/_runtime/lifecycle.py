@@ -12,7 +12,7 @@ from halay import _native
 from halay._config import Placement, Settings, read_settings
 from halay._errors import HorovodInternalError, MismatchError, UnreachableError
 from halay._request import Payloads
-from halay._runtime import current, membership
+from halay._runtime import claim, current, membership
 from halay._runtime.meeting.mpi import is_communicator
 from halay._runtime.membership import Membership, Return
 from halay._runtime.process_sets import (
@@ -48,7 +48,9 @@ def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = Non
         among = _check_ranks(comm, settings.placement) if communicator is None else []
         sets = _list_sets(process_sets)
         if (member := membership.enrol(settings)) is None:
+            claim.refuse_if_claimed(settings)
             _begin(settings, among, communicator, sets)
+            claim.claim(settings)
         elif among or communicator is not None or sets:
             raise ValueError(
                 "The ranks of an elastic job change, so init() takes neither comm nor process_sets. "
@@ -116,6 +118,7 @@ def _end(cause: Cause) -> None:
     if current.session is None or current.is_forked:
         return
     session, current.session = current.session, None
+    claim.release()
     forget(list(session.ranks))
     session.close(cause)
 
