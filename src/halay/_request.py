@@ -36,6 +36,8 @@ Payloads: TypeAlias = Sequence[bytes | None]
 
 # Stands for a first dimension that may differ between ranks.
 ANY_ROWS = -1
+# The note of an allgather whose rows are added up afterwards. A joined member adds none, as it does to a dense sum.
+SPARSE_ROWS = "the rows of sparse tensors"
 
 # In the order of native/kernels.h.
 REDUCIBLE_DTYPES = (

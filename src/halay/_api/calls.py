@@ -138,7 +138,8 @@ def allgather(
     rows: list[tuple[int, ...]] = []
 
     def prepare(payloads: Payloads) -> tuple[Addresses, Addresses]:
-        rows.extend(zip(*map(unpack_counts, payloads), strict=True))
+        none = (0,) * len(operands.forms)  # From a member that has joined.
+        rows.extend(zip(*(unpack_counts(payload) or none for payload in payloads), strict=True))
         shapes = [(sum(counts), *shape[1:]) for counts, (_, shape) in zip(rows, operands.forms, strict=True)]
         return operands.sources, operands.allocate(shapes)
 

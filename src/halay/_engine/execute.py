@@ -106,9 +106,12 @@ class Executor:
         sources, targets = call.addresses()
         rows = [unpack_counts(payload) for payload in call.payloads]
         for index, spec in enumerate(call.signature.tensors):
-            row_bytes = spec.row_bytes
-            transport = self._carrier(call, index, sources[index])
-            transport.allgather(sources[index], targets[index], [row[index] * row_bytes for row in rows])
+            row_bytes, source, target = spec.row_bytes, sources[index], targets[index]
+            shares = [row[index] * row_bytes if row else 0 for row in rows]
+            if call.request is None:  # A member that has joined may still have to pass the rows on.
+                scratch = bytearray(sum(shares))
+                source = target = address_of(scratch)
+            self._carrier(call, index, source).allgather(source, target, shares)
 
     def _alltoall(self, call: Agreed) -> None:
         assert call.request is not None  # The matcher refuses an alltoall once a member has joined.

@@ -51,6 +51,7 @@ class Instruction(NamedTuple):
     # This rank's position in the set and the set's size, if the code around the collective has them as constants.
     place: tuple[int, ...] = ()
     # For an allreduce that runs beside the computation: which bucket it is, worded to follow "rank 0 has".
+    # For an allgather it may be `SPARSE_ROWS`.
     bucket: str = ""
 
     def encode(self) -> bytes:

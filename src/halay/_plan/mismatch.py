@@ -4,17 +4,14 @@ from collections.abc import Callable, Iterator, Mapping
 
 from halay._plan.members import Members, describe_call
 from halay._plan.posts import Announcement
-from halay._request import ANY_ROWS, Kind, Signature
-
-# A joined rank has no data. It can add nothing to a sum, but it cannot stand in for rows or for a root.
-_ALLOW_JOINED = (Kind.ALLREDUCE, Kind.BARRIER)
+from halay._request import ANY_ROWS, SPARSE_ROWS, Kind, Signature
 
 
 def find_mismatch(announcements: Mapping[int, Announcement], members: Members) -> str | None:
     """The error for this call, if any. Members without an announcement have joined."""
     first = announcements[min(announcements)]
     problem = _refusal(announcements, members) or _difference(announcements, members)
-    if not problem and len(announcements) < len(members) and first.signature.kind not in _ALLOW_JOINED:
+    if not problem and len(announcements) < len(members) and not _allows_joined(first.signature):
         joined = members.describe(set(range(len(members))) - set(announcements))
         problem = f": {joined} called join(), and until every rank has, only allreduce and barrier work"
     return problem and describe_call(first.signature, first.label) + problem
@@ -26,6 +23,12 @@ def describe_deadlock(waits: Mapping[int, Announcement], members: Members) -> st
         waiters.setdefault(describe_call(announcement.signature, announcement.label), []).append(member)
     calls = ", ".join(f"{members.describe(group)} in {call}" for call, group in waiters.items())
     return f"The ranks wait for each other: {calls}. {members.wording.same_calls}"
+
+
+def _allows_joined(signature: Signature) -> bool:
+    """A joined rank has no data. It can add nothing to a sum, but it cannot stand in for rows or for a root."""
+    is_sparse_sum = signature.note == SPARSE_ROWS and not signature.devices
+    return is_sparse_sum or signature.kind in (Kind.ALLREDUCE, Kind.BARRIER)
 
 
 def _refusal(announcements: Mapping[int, Announcement], members: Members) -> str | None:
