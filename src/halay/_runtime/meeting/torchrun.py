@@ -8,6 +8,7 @@ from typing import Any
 from halay._config import Settings
 from halay._control.patience import StartWatch
 from halay._control.seating import Card, Seat
+from halay._importing import require
 from halay._runtime.meeting import store
 
 _LONGEST_CONNECT_SECONDS = 24 * 3600
@@ -23,10 +24,8 @@ def take_seat(settings: Settings, members: Sequence[int], card: Card) -> Seat:
 
 @functools.cache  # A server must stay up for as long as another rank may read from it.
 def _open_store(host: str, port: int, is_server: bool, seconds: float) -> Any:
-    try:
-        from torch.distributed import TCPStore  # type: ignore[attr-defined, unused-ignore]
-    except ImportError as error:
-        raise ImportError("With RANK, WORLD_SIZE and MASTER_ADDR set, Halay needs PyTorch. Install it.") from error
+    require("torch", "With RANK, WORLD_SIZE and MASTER_ADDR set, Halay", oldest="2.4")  # For the store's `check`.
+    from torch.distributed import TCPStore  # type: ignore[attr-defined, unused-ignore]
 
     timeout = timedelta(seconds=seconds)
     return TCPStore(host, port, None, is_server, timeout, wait_for_workers=False, multi_tenant=True)
