@@ -66,7 +66,8 @@ def _lay_out_elastic(flags: Mapping[str, Any], environment: Mapping[str, str], s
     slots = sum(host.slots for host in hosts)
     terms = read_terms(flags, environment, settings, slots)
     first = [] if is_discovered else place(hosts, max(terms.first, min(slots, terms.most)))
-    destinations = [_destination(seating, way, terms.ssh_port, shares) for seating in place(hosts, None)]
+    seatings = place(hosts, None) if hosts else []
+    destinations = [_destination(seating, way, terms.ssh_port, shares) for seating in seatings]
     route = _route(destinations, allocation.scheduler if allocation else None, way, flags, environment, settings)
     return Layout(_placements(first, flags), route._replace(elasticity=terms))
 
