@@ -42,7 +42,7 @@ def test_the_sdist_runs_a_job(sdist, install):
 @pytest.mark.slow
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="this is no git checkout")
 def test_a_git_url_runs_a_job(install):
-    install(f"halay @ git+{ROOT.as_uri()}").check_job("with_numpy.py")
+    install(f"git+{ROOT.as_uri()}").check_job("with_numpy.py")
 
 
 @pytest.mark.parametrize("module", ["halay.numpy", "horovod"])

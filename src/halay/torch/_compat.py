@@ -101,7 +101,8 @@ def reattach_scheduler(optimizer: torch.optim.Optimizer) -> None:
     watcher = vars(optimizer).get("step")
     if watcher is None:
         return
-    if not (hasattr(watcher, "_wrapped_by_lr_sched") or hasattr(watcher, "_with_counter")):
+    counts_steps = hasattr(watcher, "_with_counter")  # An older torch's does.
+    if not (counts_steps or hasattr(watcher, "_wrapped_by_lr_sched")):
         raise ValueError(
             "This optimizer's step() has been replaced on the instance, so gradients would not be reduced. "
             "Call DistributedOptimizer first, and patch its result."
@@ -109,6 +110,8 @@ def reattach_scheduler(optimizer: torch.optim.Optimizer) -> None:
 
     def step(*arguments: Any, **keywords: Any) -> Any:
         vars(optimizer)["_opt_called"] = True
+        if counts_steps:
+            vars(optimizer)["_step_count"] += 1
         return type(optimizer).step(optimizer, *arguments, **keywords)
 
     vars(step).update(vars(watcher))

@@ -1,12 +1,14 @@
 """The optimizer, whole and sharded, and DDP on the "halay" back end, each against a single process."""
 
 import copy
+import warnings
 
 import torch
 import torch.distributed as dist
 
 import horovod.torch as hvd
 
+warnings.filterwarnings("error", "Detected call of `lr_scheduler")
 hvd.init()
 torch.manual_seed(0)
 first = torch.nn.Sequential(torch.nn.Linear(8, 64), torch.nn.Tanh(), torch.nn.Linear(64, 1)).double()
@@ -16,11 +18,14 @@ share = slice(hvd.rank(), None, hvd.size())
 
 def train(rows, wrap_model=lambda model: model, wrap_optimizer=lambda optimizer: optimizer):
     model = wrap_model(copy.deepcopy(first))
-    optimizer = wrap_optimizer(torch.optim.AdamW(model.parameters(), lr=0.1))
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.1)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+    optimizer = wrap_optimizer(optimizer)
     for batch in batches:
         optimizer.zero_grad()
         model(batch[rows]).square().mean().backward()
         optimizer.step()
+        scheduler.step()
     return list(model.parameters())
 
 
