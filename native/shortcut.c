@@ -13,7 +13,7 @@ enum { BINDING, ENGINE, PROCESS_SET, WAY, TENSOR, NAME, ARGUMENT, PRESCALE, POST
 /* The ways, `Binding` and `Recipe`, in the order of halay/_api/shortcuts.py. */
 enum { ALLREDUCE, ALLREDUCE_IN_PLACE, BROADCAST, BROADCAST_IN_PLACE, ALLGATHER, ALLTOALL, REDUCESCATTER };
 enum { READERS, LEARN };
-enum { SIGNATURE, DIGEST, LAYOUT, PAYLOAD, SHARES, ROOT, DOUBTS, ALLOCATE, CARRY_ON, DTYPE, MARK_CHANGED };
+enum { SIGNATURE, DIGEST, LAYOUT, PAYLOAD, SHARES, ROOT, DOUBTS, ALLOCATE, CARRY_ON };
 /* In the order of `Controls` in halay/_engine/controls.py. */
 enum { TRANSPORT, HOLDER, UNFINISHED, NAMES_IN_FLIGHT, RECIPES, ROUNDS, RING };
 
@@ -65,17 +65,6 @@ static PyObject *find_recipe(const Trip *trip, Key *key) {
     return recipe;
 }
 
-/* Tells the framework that the tensor is about to be overwritten. */
-static bool mark_changed(PyObject *mark, PyObject *tensor) {
-    if (mark == Py_None)
-        return true;
-    PyObject *tensors = PyTuple_Pack(1, tensor);
-    PyObject *result = tensors ? PyObject_CallFunctionObjArgs(mark, tensors, NULL) : NULL;
-    Py_XDECREF(tensors);
-    Py_XDECREF(result);
-    return result;
-}
-
 /* Does all that may fail or run Python code. False if the call must go through Python. */
 static bool get_ready(Trip *trip) {
     PyObject *readers = AT(trip->args[BINDING], READERS), *tensor = trip->args[TENSOR], *name = trip->args[NAME];
@@ -84,8 +73,7 @@ static bool get_ready(Trip *trip) {
     bool in_place = trip->way == ALLREDUCE_IN_PLACE || trip->way == BROADCAST_IN_PLACE;
     Key key = {.way = trip->way};
     if (!(trip->tensor.source.base = glance(readers, tensor, in_place, &key.form)) ||
-        !(trip->recipe = find_recipe(trip, &key)) || !is_beyond_doubt(tensor, AT(trip->recipe, DOUBTS)) ||
-        !mark_changed(AT(trip->recipe, MARK_CHANGED), tensor))
+        !(trip->recipe = find_recipe(trip, &key)) || !is_beyond_doubt(tensor, AT(trip->recipe, DOUBTS)))
         return false;
     memcpy(&trip->tensor.layout, PyBytes_AsString(AT(trip->recipe, LAYOUT)), sizeof(Layout));
     trip->output =

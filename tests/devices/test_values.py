@@ -12,7 +12,7 @@ import halay.torch as hvd
 from halay._transport.devices import carriers
 from tests.devices.path import launches, on_device_path, on_every_device, own_device, restarted
 from tests.torch import test_autograd, test_broadcast_state, test_sync_batch_norm, test_tensors, training
-from tests.torch.training import assert_same, random
+from tests.torch.training import assert_same, assert_values, random
 
 pytestmark = on_device_path(2)
 
@@ -135,6 +135,14 @@ def test_a_broadcast_of_unaligned_and_strided_tensors():
     mine = tensors(hvd.rank())
     hvd.broadcast_parameters(mine, 1)
     assert_same(mine, tensors(1))
+
+
+def test_an_in_place_call_does_not_spoil_a_saved_tensor():
+    weight = torch.ones(2, requires_grad=True)
+    loss = weight.square().sum()
+    hvd.broadcast_(weight, 0)
+    loss.backward()
+    assert_values(weight.grad, [2, 2])
 
 
 def test_autocast_changes_nothing():

@@ -139,3 +139,19 @@ def test_a_gradient_that_torch_knows_to_be_zero():
 def test_nothing_is_recorded_without_grad_mode():
     with torch.no_grad():
         assert not hvd.allreduce(torch.ones(2, requires_grad=True)).requires_grad
+
+
+def test_buffers_and_weights_may_be_made_equal_between_forward_and_backward():
+    """As in Horovod. If these calls counted as changes to what autograd has saved, backward() would raise."""
+
+    def gradient(is_distributed):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.BatchNorm1d(3), torch.nn.Linear(3, 1))
+        loss = model(torch.randn(8, 3) + hvd.rank()).square().sum()
+        for _ in range(2 if is_distributed else 0):  # The second takes the shortcut.
+            hvd.allreduce_(model[1].running_mean)
+            hvd.broadcast_parameters(model.named_parameters(), 0)
+        loss.backward()
+        return model[0].weight.grad
+
+    assert torch.equal(gradient(True), gradient(False))

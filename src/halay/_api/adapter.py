@@ -19,10 +19,7 @@ T = TypeVar("T", bound=TensorLike)
 
 class Adapter(Hashable, Protocol[T]):
     def address(self, tensor: T, writable: bool = False) -> Address | None:
-        """Where the elements lie, or None if they must be staged. Raises for what is no dense tensor.
-
-        With `writable` the call is going to overwrite them, which a framework with gradients takes note of.
-        """
+        """Where the elements lie, or None if they must be staged. Raises for what is no dense tensor."""
 
     def stage(self, tensor: T) -> T:
         """A contiguous copy that has an address."""
@@ -57,9 +54,6 @@ class QuickAdapter(Adapter[T], Protocol[T]):
 
     def doubts(self, like: T, in_place: bool) -> tuple[Callable[[T], object], ...]:
         """What a reader does not see. A tensor of this dtype takes the shortcut only if all of these return False."""
-
-    def change_marker(self) -> Callable[[tuple[T]], object] | None:
-        """What takes the note that `address` would with `writable`, if anything. It gets a tuple of the tensor."""
 
     def allocator(self, like: T, shape: tuple[int, ...]) -> Callable[[T], T]:
         """`empty`, at its quickest for tensors of this dtype and shape."""

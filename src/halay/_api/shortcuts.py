@@ -55,8 +55,6 @@ class Recipe(NamedTuple):
     carry_on: Callable[[Any, str | None, Label, Payloads | None], object]
     # The key of a recipe holds its address.
     dtype: Hashable
-    # As `QuickAdapter.change_marker` gives it, if the call overwrites its tensor on this member.
-    mark_changed: Callable[[tuple[Any]], object] | None
 
 
 def shortcut_for(adapter: QuickAdapter[T]) -> Shortcut[T]:
@@ -117,8 +115,6 @@ def _learn(
 
     shares = [count * signature.tensors[0].row_bytes for count in rows]
     doubts, allocate = adapter.doubts(tensor, in_place), adapter.allocator(tensor, output)
-    is_overwritten = way == ALLREDUCE_IN_PLACE or (way == BROADCAST_IN_PLACE and root != engine.me)
-    mark = adapter.change_marker() if is_overwritten else None
     return Recipe(
-        signature, signature.digest, signature.layouts, payload, shares, root, doubts, allocate, carry_on, dtype, mark
+        signature, signature.digest, signature.layouts, payload, shares, root, doubts, allocate, carry_on, dtype
     )

@@ -42,9 +42,6 @@ class ArrayAdapter:
     def doubts(self, like: Array, in_place: bool) -> tuple[Callable[[Array], object], ...]:
         return ()
 
-    def change_marker(self) -> None:
-        return None
-
     def allocator(self, like: Array, shape: tuple[int, ...]) -> Callable[[Array], Array]:
         dtype = like.dtype
         return lambda _: np.empty(shape, dtype)

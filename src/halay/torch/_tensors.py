@@ -12,7 +12,7 @@ from torch import Tensor
 from halay._api.devices import BACKENDS, say_staged
 from halay._native import prefer_huge_pages
 from halay._request import Address, Memory, OnDevice
-from halay.torch._compat import is_symbolic_zero, is_tracing, mark_changed
+from halay.torch._compat import is_symbolic_zero, is_tracing
 
 # Then CPU tensors take the path of a GPU's, which is how that is tested.
 _CPU_IS_DEVICE = "cpu" in BACKENDS
@@ -34,8 +34,6 @@ class TensorAdapter:
                 f"Expected a dense tensor, got one with layout {tensor.layout}. "
                 "Use sparse_allreduce_async, or to_dense()."
             )
-        if writable:  # Otherwise backward() would take the new values for those that it has saved.
-            mark_changed((tensor,))
         # A lazily conjugated or negated view holds other values than its memory does.
         if tensor.is_conj() or tensor.is_neg():
             return None
@@ -48,7 +46,7 @@ class TensorAdapter:
                 return None
             raise TypeError(f"This {type(tensor).__name__} has no memory of its own. Pass a plain tensor.")
         memory = pointer if tensor.is_contiguous() else _strided(tensor, pointer)
-        # Not detach(): as in host memory, only `writable` says whether a result counts as a change for autograd.
+        # Not detach(): as in host memory, a result must not count as a change to a tensor that autograd has saved.
         return OnDevice(tensor.data, memory) if is_on_device else memory
 
     def is_on_device(self, tensor: Tensor) -> bool:
@@ -91,9 +89,6 @@ class TensorAdapter:
         conjugated = (Tensor.is_conj,) if like.is_complex() else ()
         recorded = () if in_place else (operator.attrgetter("requires_grad"),)
         return Tensor.is_neg, _is_traced, *conjugated, *recorded
-
-    def change_marker(self) -> Callable[[tuple[Tensor]], object]:
-        return mark_changed
 
     def allocator(self, like: Tensor, shape: tuple[int, ...]) -> Callable[[Tensor], Tensor]:
         if math.prod(shape) * like.element_size() >= _HUGE_BYTES:
