@@ -1,5 +1,6 @@
 """The examples, run as their docstrings say."""
 
+import os
 import re
 import subprocess
 import sys
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
+ON_THE_CORES = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
 
 
 def run_example(name, arguments=""):
@@ -62,3 +64,22 @@ def test_reports_the_rate_of_the_whole_job(name, arguments, images):
 def test_the_readme_lists_every_example():
     listed = re.findall(r"^\| \[(\S+)\]", (EXAMPLES / "README.md").read_text(), re.MULTILINE)
     assert set(listed) >= {path.name for path in EXAMPLES.glob("*.py")}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "modes"), [("torch_plain.py", ["--auto", "--shard"]), ("keras_plain.py", ["--auto"])])
+def test_a_plain_script_has_the_accuracy_of_one_process(name, modes):
+    def run(*launcher):
+        command = [*launcher, sys.executable, EXAMPLES / name]
+        finished = subprocess.run(command, env=ON_THE_CORES, capture_output=True, text=True, timeout=300)
+        assert finished.returncode == 0, finished.stderr
+        (accuracy,) = re.findall(r"^accuracy ([\d.]+)$", finished.stdout, re.MULTILINE)
+        return float(accuracy), finished.stderr
+
+    expected, _ = run()
+    assert expected > 0.85
+    for mode in modes:
+        accuracy, report = run(sys.executable, "-m", "halay", "run", mode, "-np", "2")
+        assert accuracy == pytest.approx(expected, abs=0.004)  # Rounding may turn one image.
+        assert "Split: " in report
+        assert "alone after" not in report
