@@ -3,7 +3,7 @@
 import io
 import pickle
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ from halay._runtime.process_sets import engine_of, global_process_set
 from halay.torch._distribution import parameter_names, unshard
 from halay.torch._placeholders import add_placeholder, drop_before_step
 from halay.torch._tensors import adapter
+from halay.torch._wrappers import keeping_groups, saves_by_itself, state_of, with_inner
 
 
 def broadcast_parameters(
@@ -32,41 +33,63 @@ def broadcast_parameters(
 
 
 def broadcast_optimizer_state(optimizer: Optimizer, root_rank: int, model: torch.nn.Module | None = None) -> None:
-    """Replace the optimizer's state and hyperparameters with the root's. No step is taken.
+    """Replace the optimizer's state and hyperparameters with the root's, also in those that it wraps. No step is taken.
 
     If that state is empty, parameters without a gradient get one of zeros, as in Horovod. `model` tells which
     embeddings need theirs sparse.
     """
-    groups = optimizer.param_groups
-    parameters = [parameter for group in groups for parameter in group["params"]]
-    names = parameter_names(optimizer)
-    if names is not None:
-        parameters.sort(key=names.__getitem__)
-    _agree_on_layout(optimizer, parameters, () if names is None else tuple(map(names.__getitem__, parameters)))
+    family = with_inner(optimizer)
+    parameters = list(dict.fromkeys(p for each in family for group in each.param_groups for p in group["params"]))
+    names = {parameter: name for each in family for parameter, name in (parameter_names(each) or {}).items()}
+    parameters.sort(key=lambda parameter: names.get(parameter, ""))
+    _agree_on_layout(family, parameters, tuple(names.get(parameter, "") for parameter in parameters) if names else ())
     is_root = rank() == root_rank
     tensors: list[Tensor] = []
     outline = b""
     if is_root:
         with calls.Preparing(Kind.ALLGATHER, "optimizer state", global_process_set):
-            unshard(optimizer)
-            outline = _dump_outline((dict(optimizer.state), groups), parameters, tensors)
+            outline = _dump_outline(list(map(_read, family)), parameters, tensors)
     outline = broadcast_object(outline, root_rank, "optimizer state")
     if not is_root:
-        state, root_groups = _Outline(outline, parameters, tensors).load()
+        contents = _Outline(outline, parameters, tensors).load()
     calls.broadcast(adapter, tensors, True, "optimizer state", root_rank, global_process_set).run()
     if not is_root:
-        # Not load_state_dict: it casts the state to the parameters' dtype, and the root's would stay as it is.
+        _write(family, contents)
+    if not any(map(state_of, family)):
+        _add_zero_gradients(family, parameters, model)
+        for each in family:
+            if not names and with_inner(each) == [each]:
+                each.register_step_pre_hook(drop_before_step)
+
+
+class _Contents(NamedTuple):
+    state: dict[Any, Any]
+    groups: list[dict[str, Any]]
+    # Only if the class has its own.
+    state_dict: dict[str, Any] | None
+
+
+def _read(optimizer: Optimizer) -> _Contents:
+    unshard(optimizer)
+    state_dict = optimizer.state_dict() if saves_by_itself(optimizer) else None
+    return _Contents(dict(state_of(optimizer)), optimizer.param_groups, state_dict)
+
+
+def _write(family: list[Optimizer], contents: list[_Contents]) -> None:
+    with keeping_groups(family):
+        for optimizer, root in zip(family, contents, strict=True):
+            if root.state_dict is not None:
+                optimizer.load_state_dict(root.state_dict)
+    # load_state_dict alone would not do: it casts the state to the parameters' dtype, and the root's stays as it is.
+    for optimizer, root in zip(family, contents, strict=True):
         unshard(optimizer, keeps_state=False)
-        optimizer.state.clear()
-        optimizer.state.update(state)
-        for parameter in parameters:
-            lay_out_like(parameter, state.get(parameter, {}))
-        for group, root_group in zip(groups, root_groups, strict=True):
+        state = state_of(optimizer)
+        state.clear()
+        state.update(root.state)
+        for group, root_group in zip(optimizer.param_groups, root.groups, strict=True):
             group.update({key: value for key, value in root_group.items() if key not in ("params", "param_names")})
-    if not optimizer.state:
-        _add_zero_gradients(optimizer, parameters, model)
-        if names is None:
-            optimizer.register_step_pre_hook(drop_before_step)
+            for parameter in group["params"]:
+                lay_out_like(parameter, state.get(parameter, {}))
 
 
 def _named_tensors(params: Mapping[str, Any] | Iterable[Any]) -> Iterator[tuple[str, Tensor]]:
@@ -86,10 +109,12 @@ def _named_tensors(params: Mapping[str, Any] | Iterable[Any]) -> Iterator[tuple[
         yield str(name), tensor
 
 
-def _agree_on_layout(optimizer: Optimizer, parameters: list[Tensor], names: tuple[str, ...]) -> None:
+def _agree_on_layout(family: list[Optimizer], parameters: list[Tensor], names: tuple[str, ...]) -> None:
     specs = describe_tensors(adapter, tuple((parameter.dtype, parameter.shape) for parameter in parameters))
-    sizes = [len(group["params"]) for group in optimizer.param_groups]
-    note = f"{type(optimizer).__name__} with groups of {sizes} parameters"
+    note = " around ".join(
+        f"{type(each).__name__} with groups of {[len(group['params']) for group in each.param_groups]} parameters"
+        for each in family
+    )
     signature = Signature(Kind.AGREEMENT, specs, names=names, note=note)
     engine_of(global_process_set).run(Request(signature, "broadcast_optimizer_state()"))
 
@@ -101,6 +126,7 @@ def _dump_outline(value: object, parameters: list[Tensor], tensors: list[Tensor]
     positions = {id(parameter): index for index, parameter in enumerate(parameters)}
     # Ranks use different GPUs, so a device is given as a parameter that lives on it.
     devices = {parameter.device: index for index, parameter in enumerate(parameters)}
+    places: dict[int, int] = {}
 
     class Pickler(cloudpickle.CloudPickler):
         def persistent_id(self, item: object) -> object:
@@ -108,8 +134,9 @@ def _dump_outline(value: object, parameters: list[Tensor], tensors: list[Tensor]
                 return positions[id(item)]
             if not isinstance(item, Tensor) or item.layout is not torch.strided:
                 return None
-            tensors.append(item)
-            return item.dtype, tuple(item.shape), devices.get(item.device)
+            if places.setdefault(id(item), len(tensors)) == len(tensors):
+                tensors.append(item)
+            return places[id(item)], item.dtype, tuple(item.shape), devices.get(item.device)
 
     file = io.BytesIO()
     Pickler(file).dump(value)
@@ -127,10 +154,11 @@ class _Outline(pickle.Unpickler):
     def persistent_load(self, reference: Any) -> Tensor:
         if isinstance(reference, int):
             return self._parameters[reference]
-        dtype, shape, beside = reference
-        device = "cpu" if beside is None else self._parameters[beside].device
-        self._tensors.append(torch.empty(shape, dtype=dtype, device=device))
-        return self._tensors[-1]
+        place, dtype, shape, beside = reference
+        if place == len(self._tensors):
+            device = "cpu" if beside is None else self._parameters[beside].device
+            self._tensors.append(torch.empty(shape, dtype=dtype, device=device))
+        return self._tensors[int(place)]
 
 
 def lay_out_like(parameter: Tensor, state: dict[str, Any]) -> None:
@@ -142,10 +170,13 @@ def lay_out_like(parameter: Tensor, state: dict[str, Any]) -> None:
             state[key] = torch.empty_like(parameter, dtype=value.dtype, device=value.device).copy_(value)
 
 
-def _add_zero_gradients(optimizer: Optimizer, parameters: list[Tensor], model: torch.nn.Module | None) -> None:
+def _add_zero_gradients(family: list[Optimizer], parameters: list[Tensor], model: torch.nn.Module | None) -> None:
     embeddings = (torch.nn.Embedding, torch.nn.EmbeddingBag)
     modules = () if model is None else model.modules()
     sparse = {module.weight for module in modules if isinstance(module, embeddings) and module.sparse}
+    for each in family:
+        if isinstance(each, torch.optim.SparseAdam):
+            sparse.update(parameter for group in each.param_groups for parameter in group["params"])
     for parameter in parameters:
         if parameter.requires_grad and parameter.grad is None:
-            add_placeholder(parameter, parameter in sparse or isinstance(optimizer, torch.optim.SparseAdam))
+            add_placeholder(parameter, parameter in sparse)

@@ -15,6 +15,7 @@ from halay.torch._broadcast_state import lay_out_like
 from halay.torch._compat import forget_unscaling, layer_versions
 from halay.torch._distribution import distribution_of, parameter_names
 from halay.torch._reducer import Unfinished
+from halay.torch._wrappers import keeping_groups, state_of, with_inner
 from halay.torch.elastic._snapshots import freeze, shape_of, thaw
 
 
@@ -79,13 +80,45 @@ class ModelPart(TorchPart):
 
 
 class OptimizerPart(TorchPart):
-    """Besides its `state_dict`, the gradients of a step that has begun."""
+    """Besides its `state_dict`, the gradients of a step that has begun. The same for the optimizers that it wraps."""
 
     kind = "an optimizer"
 
     def apply(self, snapshot: Any) -> None:
+        family = self._family(snapshot)
+        for part, saved in family:
+            del part.live.param_groups[len(saved["groups"]) :]  # The script will add them again.
+        with keeping_groups([part.live for part, _ in family]):
+            for part, saved in family:
+                part._load(saved)
+        self.adapt(snapshot)
+
+    def adapt(self, snapshot: Any) -> None:
+        for part, saved in self._family(snapshot):
+            if (distribution := distribution_of(part.live)) is None:
+                continue
+            if distribution.holds_share(part.live):  # On rank 0. The others have the whole state, which all cut anew.
+                self.apply(snapshot)
+                return
+            step = saved["unfinished"]
+            distribution.restart(part.live, saved["number"], step and Unfinished(**thaw(step)))
+
+    def shared(self) -> Mapping[Hashable, object]:
+        names = self._names()
+        inner: dict[Hashable, object] = {("inner", index): part.live for index, part in enumerate(self._inner())}
+        return {"": self.live, **inner, **{("parameter", name): parameter for parameter, name in names.items()}}
+
+    def parameters(self) -> Iterable[Tensor]:
+        return [parameter for group in self.live.param_groups for parameter in group["params"]]
+
+    def _inner(self) -> list["OptimizerPart"]:
+        return list(map(OptimizerPart, with_inner(self.live)[1:]))
+
+    def _family(self, snapshot: Any) -> list[tuple["OptimizerPart", Any]]:
+        return [(self, snapshot), *zip(self._inner(), snapshot.get("inner", ()), strict=False)]
+
+    def _load(self, snapshot: Any) -> None:
         optimizer, contents = self.live, thaw(snapshot["contents"])
-        del optimizer.param_groups[len(snapshot["groups"]) :]  # The script will add them again.
         is_standard = contents.keys() == {"state", "param_groups"}
         if is_standard:
             self._reorder(contents["param_groups"], snapshot["groups"])
@@ -93,28 +126,14 @@ class OptimizerPart(TorchPart):
         if is_standard:
             keys = (key for group in contents["param_groups"] for key in group["params"])
             for key, parameter in zip(keys, self.parameters(), strict=True):
-                if parameter in optimizer.state:
-                    _undo_cast(optimizer.state[parameter], contents["state"].get(key, {}))
-                    lay_out_like(parameter, optimizer.state[parameter])
-        self.adapt(snapshot)
-
-    def adapt(self, snapshot: Any) -> None:
-        if (distribution := distribution_of(self.live)) is None:
-            return
-        if distribution.holds_share(self.live):  # On rank 0. The others have the whole state, which all cut anew.
-            self.apply(snapshot)
-            return
-        step = snapshot["unfinished"]
-        distribution.restart(self.live, snapshot["number"], step and Unfinished(**thaw(step)))
-
-    def shared(self) -> Mapping[Hashable, object]:
-        names = self._names()
-        return {"": self.live, **{("parameter", name): parameter for parameter, name in names.items()}}
-
-    def parameters(self) -> Iterable[Tensor]:
-        return [parameter for group in self.live.param_groups for parameter in group["params"]]
+                if (state := state_of(optimizer).get(parameter)) is not None:
+                    _undo_cast(state, contents["state"].get(key, {}))
+                    lay_out_like(parameter, state)
 
     def _capture(self) -> dict[str, Any]:
+        return self._capture_own() | {"inner": [part._capture_own() for part in self._inner()]}
+
+    def _capture_own(self) -> dict[str, Any]:
         distribution = distribution_of(self.live)
         reducer = distribution.reducer if distribution else None
         step = reducer.unfinished() if reducer else None
@@ -127,6 +146,12 @@ class OptimizerPart(TorchPart):
         }
 
     def _misfit(self, snapshot: Any) -> str | None:
+        if problem := next(filter(None, (part._own_misfit(saved) for part, saved in self._family(snapshot))), None):
+            return problem
+        here, there = len(self._inner()), len(snapshot.get("inner", ()))
+        return None if here == there else f"it wraps {here} optimizers here, and {there} there"
+
+    def _own_misfit(self, snapshot: Any) -> str | None:
         if problem := _class_misfit(self.live, snapshot):
             return problem
         here, there = self._groups(), snapshot["groups"]

@@ -10,6 +10,7 @@ from halay._errors import HostsUpdatedInterrupt
 from halay._runtime import current
 from halay.torch._distribution import distribution_of, retire, unshard
 from halay.torch._reducer import Reducer
+from halay.torch._wrappers import with_inner
 from halay.torch.elastic._handlers import (
     get_handler_registry,
     own_handler_for,
@@ -70,8 +71,9 @@ class TorchState(ObjectState):
         self._find_parts()
         committed = set(map(id, self._commit.shared.values()))
         for part in self._parts.values():
-            if isinstance(part, OptimizerPart) and id(part.live) not in committed:
-                retire(part.live)
+            for optimizer in with_inner(part.live) if isinstance(part, OptimizerPart) else ():
+                if id(optimizer) not in committed:
+                    retire(optimizer)
         for part in self._commit.parts.values():
             for parameter in part.parameters() if isinstance(part, TorchPart) else ():
                 parameter.grad = None  # They belong to the step that failed.
@@ -108,19 +110,20 @@ class TorchState(ObjectState):
 
     def _gather_shares(self) -> None:
         """Before a worker leaves with its share of a sharded optimizer's state."""
-        if sharded := [each for each in self._objects() if (found := distribution_of(each)) and found.sharding]:
+        if sharded := [each for each in self._optimizers() if (found := distribution_of(each)) and found.sharding]:
             for optimizer in sharded:
                 unshard(optimizer)
             current.require_member().agree("state.commit()", "gathered the optimizers' shares")
 
     def _reducers(self) -> list[Reducer]:
-        return list(dict.fromkeys(each.reducer for each in map(distribution_of, self._objects()) if each))
+        return list(dict.fromkeys(each.reducer for each in map(distribution_of, self._optimizers()) if each))
 
-    def _objects(self) -> list[Any]:
-        """Those that may be optimizers, in the same order on every rank."""
+    def _optimizers(self) -> list[torch.optim.Optimizer]:
+        """The optimizers, in the same order on every rank."""
         objects = {name: part.live for name, part in self._parts.items() if isinstance(part, OptimizerPart)}
         objects |= {name: handler.value for name, handler in self._handlers.items()}
-        return [objects[name] for name in sorted(objects)]
+        optimizers = (objects[name] for name in sorted(objects) if isinstance(objects[name], torch.optim.Optimizer))
+        return [each for optimizer in optimizers for each in with_inner(optimizer)]
 
     def _find_parts(self) -> None:
         self._parts = dict(self._parts_in({name: getattr(self, name) for name in self._names}))
