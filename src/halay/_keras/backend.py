@@ -45,6 +45,13 @@ class Backend(abc.ABC):
         """A dense tensor."""
         return self.keras.ops.convert_to_tensor(value, sparse=False)
 
+    def is_in_session(self) -> bool:
+        return False
+
+    def buffers(self, model: Any) -> list[Any]:
+        """Stand-ins with `assign` and `shape` for the model's state that Keras does not list among its weights."""
+        return []
+
     def result(self, tensor: Any) -> Any:
         """Run a tensor, if it belongs to a session's graph."""
         return tensor

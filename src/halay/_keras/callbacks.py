@@ -1,6 +1,7 @@
 """The callbacks. A binding joins each with a subclass of its Keras's `Callback` that sets `_backend`."""
 
 import numbers
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -11,6 +12,7 @@ from halay._keras import _compat
 from halay._keras.backend import Backend
 from halay._keras.distribution import innermost, state_of
 from halay._keras.elastic_callbacks import number_epoch
+from halay._keras.preprocessing import compare_vocabularies, renew_statistics
 from halay._keras.variables import shared_variables
 from halay._runtime import membership
 
@@ -34,6 +36,7 @@ class BroadcastGlobalVariables(_Callback):
         self._local: list[Any] = []
         self._sent: int | None = None
         self._generation = 0
+        self._last_model: weakref.ref[Any] | None = None
         if local_variables is not None:
             is_one = hasattr(local_variables, "shape") or not isinstance(local_variables, Iterable)
             for variable in [local_variables] if is_one else local_variables:
@@ -49,6 +52,10 @@ class BroadcastGlobalVariables(_Callback):
         member = membership.of_this_process()
         if member is not None and member.generation != self._generation:  # A newcomer's callback has yet to run.
             self._generation, self.broadcast_done, self._sent = member.generation, False, None
+        last, self._last_model = self._last_model, weakref.ref(self.model)
+        # Together, as the root alone may have loaded another model.
+        if self.broadcast_done and last is not None and any(self._backend.gather(last() is not self.model)):
+            self.broadcast_done, self._sent = False, None
         optimizer = innermost(self.model.optimizer)
         state = state_of(optimizer)
         if state is not None and state.is_newer_than_step and hasattr(self.model, "make_train_function"):
@@ -65,14 +72,19 @@ class BroadcastGlobalVariables(_Callback):
             return
         variables = shared_variables(self.model, self._backend, self._local)
         if any(self._backend.gather(len(variables) != self._sent)):  # The step itself has made variables.
-            self._backend.broadcast_variables(variables, self.root_rank)
+            self._broadcast(variables)
+        compare_vocabularies([self.model], self._backend)
         self.broadcast_done = True
 
     def _broadcast_early(self) -> None:
         variables = shared_variables(self.model, self._backend, self._local)
         if len(set(self._backend.gather(len(variables)))) == 1:
-            self._backend.broadcast_variables(variables, self.root_rank)
+            self._broadcast(variables)
             self._sent = len(variables)
+
+    def _broadcast(self, variables: list[Any]) -> None:
+        self._backend.broadcast_variables(variables, self.root_rank)
+        renew_statistics([self.model], self._backend)
 
 
 class MetricAverage(_Callback):

@@ -10,6 +10,7 @@ from halay._elastic.parts import Part, key_misfit, shape_misfit
 from halay._keras import _compat
 from halay._keras.backend import Backend
 from halay._keras.distribution import innermost, state_of
+from halay._keras.preprocessing import renew_statistics
 from halay._keras.variables import accumulators_of, metric_variables, optimizer_variables, own_variables
 
 
@@ -74,6 +75,7 @@ class Training(Part):
             own = set(map(id, own_variables(list(optimizers.values()))))
             pairs = [pair for pair in pairs if id(pair[0]) not in own]
         self._backend.write_all([variable for variable, _ in pairs], [array for _, array in pairs])
+        renew_statistics(self._models().values(), self._backend)
 
     def shared(self) -> Mapping[Hashable, object]:
         return dict[Hashable, object]({**self._models(), **self._optimizers()}.items())
@@ -94,6 +96,7 @@ class Training(Part):
             found.update(
                 _numbered(f"{name} weight", [v for v in weights if hasattr(v, "assign") and id(v) not in metrics])
             )
+            found.update(_numbered(f"{name} buffer", self._backend.buffers(model)))
         return found
 
     def _seeds(self) -> list[Any]:

@@ -10,6 +10,7 @@ from halay._keras import _compat
 from halay._keras.backend import Backend
 from halay._keras.distribution import innermost
 from halay._keras.elastic_callbacks import EPOCH_LENGTH
+from halay._keras.preprocessing import compare_vocabularies
 from halay._keras.snapshots import Training
 from halay._keras.variables import optimizers_of
 from halay._runtime import current
@@ -86,6 +87,7 @@ class ModelState(ObjectState):
         if means := accumulation.pool(self._backend.read_all(held), self._commit_number):
             self._backend.write_all(held, means)
         super().sync()
+        compare_vocabularies(models, self._backend)
         ModelState.save(self)  # Rank 0's snapshot lacks what this rank keeps for itself.
 
     def _forget_stale_traces(self) -> None:

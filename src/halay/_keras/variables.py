@@ -30,7 +30,7 @@ def shared_variables(model: Any, backend: Backend, local_variables: Sequence[Any
     """
     optimizers = optimizers_of(model, backend)
     kept = [*own_variables(optimizers, local_variables), *metric_variables(model), *accumulators_of(optimizers)]
-    variables = list(model.weights) if model.built else []
+    variables = [*model.weights, *backend.buffers(model)] if model.built else []
     for optimizer in optimizers:
         variables += optimizer_variables(optimizer)
     skipped = set(map(id, kept))

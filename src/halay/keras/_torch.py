@@ -8,6 +8,7 @@ import torch
 
 import halay.torch
 from halay._api.gradient_options import Reduction
+from halay._keras._compat import layers_of
 from halay._keras.backend import Backend, DenseReducer
 from halay.torch._gradients import reduce_gradients
 
@@ -25,12 +26,33 @@ def _reduce(grads: list[Any], variables: list[Any], reduction: Reduction) -> lis
     return [holder.grad for holder in holders]
 
 
+class _Buffer:
+    def __init__(self, value: torch.Tensor) -> None:
+        self.value, self.shape = value, value.shape
+
+    def assign(self, value: Any) -> None:
+        self.value.copy_(keras.ops.convert_to_tensor(value))
+
+
 class _Torch(Backend):
     def reducer(self, reduction: Reduction, scales_local: bool) -> DenseReducer:
         return DenseReducer(_reduce, reduction, scales_local)
 
     def untraced(self, function: Callable[..., Any]) -> Any:
         return torch.compiler.disable(function)
+
+    def buffers(self, model: Any) -> list[Any]:
+        """Those of torch's own modules, such as a BatchNorm's running statistics."""
+        layers = layers_of(model) if isinstance(model, keras.Layer) else []
+        modules = [layer.module for layer in layers if isinstance(layer, keras.layers.TorchModuleWrapper)]
+        found = []
+        for module in modules:
+            persistent = module.state_dict()
+            found += [buffer for name, buffer in module.named_buffers() if name in persistent]
+        return list(map(_Buffer, dict.fromkeys(found)))
+
+    def read(self, value: Any) -> Any:
+        return super().read(value.value if isinstance(value, _Buffer) else value)
 
     def leftover(self, accumulator: Any) -> Any:
         return accumulator.value if accumulator.value.any() else None

@@ -27,6 +27,8 @@ def broadcast_variables(
     variables: Iterable[Any], root_rank: int, process_set: ProcessSet = global_process_set, inplace: bool = False
 ) -> Any:
     """Overwrite variables with the root's. In a session's graph, returns the op to run. `inplace` changes nothing."""
+    # tf_keras lists a lookup layer's table among the weights. As in Keras 3, it stays each rank's own.
+    variables = [variable for variable in variables if not hasattr(variable, "get_tensors")]
     values = broadcast_(variables, root_rank, process_set=process_set)
     return None if runs_unasked() else tf.group(values)
 

@@ -77,6 +77,9 @@ class _TfKeras(_TensorFlow):
     def hook(self, plain: Any, options: Options) -> None:
         _tf_keras_optimizer.hook(plain, options)
 
+    def is_in_session(self) -> bool:
+        return not tf.compat.v1.executing_eagerly_outside_functions()
+
     def result(self, tensor: Any) -> Any:
         is_session = not tf.compat.v1.executing_eagerly_outside_functions() and not tf.inside_function()
         return tf.compat.v1.keras.backend.get_session().run(tensor) if is_session else tensor
