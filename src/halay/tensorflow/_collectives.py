@@ -16,6 +16,7 @@ from halay._api.signatures import choose_op
 from halay._graphs.instruction import Action, Instruction, instruct
 from halay._request import Kind, ReduceOp
 from halay._runtime.process_sets import ProcessSet, global_process_set
+from halay.tensorflow import _strings
 from halay.tensorflow._compat import runs_unasked
 from halay.tensorflow._ops import apply, size_when_run
 
@@ -235,7 +236,17 @@ def allreduce_all(
 def broadcast_all(tensors: Iterable[Any], root_rank: int, name: str | None, process_set: ProcessSet) -> list[Any]:
     with checking(Kind.BROADCAST, name, process_set):
         instruction, inputs = instruct(Action.BROADCAST, name, process_set, root=root_rank), _convert(tensors)
-    return apply(instruction, inputs)
+    strings = {index: x for index, x in enumerate(inputs) if x.dtype == tf.string}
+    if not strings:
+        return apply(instruction, inputs)
+    # Stand-ins have the ranks compare the shapes. The bytes differ in number, so they are gathered from the root alone.
+    results = apply(instruction, [tf.strings.length(x) if index in strings else x for index, x in enumerate(inputs)])
+    with tf.control_dependencies(results):
+        is_root = tf.cast(tf.equal(rank_op(), root_rank), tf.int32)
+        sent = [values[: is_root * tf.size(values)] for values in map(_strings.to_bytes, strings.values())]
+    for index, values in zip(strings, _allgather(sent, name and f"strings of {name}", process_set), strict=True):
+        results[index] = _strings.from_bytes(values, strings[index].shape)
+    return results
 
 
 def _reduce(

@@ -57,8 +57,8 @@ class Variables(Part):
     def read(self, variables: Sequence[Any]) -> list[Any]:
         session = self._session()
         if session is None or not variables:
-            return [np.array(variable.numpy()) for variable in variables]
-        return list(map(np.array, session.run(list(variables))))
+            return [_as_array(variable.numpy()) for variable in variables]
+        return list(map(_as_array, session.run(list(variables))))
 
     def write(self, variables: Sequence[Any], arrays: Sequence[Any]) -> None:
         session = self._session()
@@ -75,3 +75,8 @@ class Variables(Part):
             runs[-1][1][initial] = array
         for initializers, feeds in runs:
             session.run(initializers, {initial.deref(): array for initial, array in feeds.items()})
+
+
+def _as_array(value: Any) -> Any:
+    """NumPy's own strings would lose their trailing zero bytes."""
+    return np.array(value, object if isinstance(value, bytes) else None)
