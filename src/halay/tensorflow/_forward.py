@@ -61,7 +61,11 @@ def name_uniquely(instruction: Instruction) -> Instruction:
     uses = _name_uses.setdefault(unordered[-1] if unordered else graphs[0], collections.Counter())
     uses[instruction.ranks, name] += 1
     use = uses[instruction.ranks, name]
-    return instruction._replace(name=f"{GENERATED}{use}" if name is None else name if use == 1 else f"{name} ({use})")
+    if name is not None:
+        return instruction._replace(name=name if use == 1 else f"{name} ({use})")
+    # Graphs that run at once have the same numbers. As in Horovod, a name scope around each tells them apart.
+    scope = unordered[-1].get_name_scope().partition("/")[0]
+    return instruction._replace(name=f"{GENERATED}{use} in {scope}" if scope else f"{GENERATED}{use}")
 
 
 def in_graph(instruction: Instruction, inputs: list[Any]) -> list[Any]:
