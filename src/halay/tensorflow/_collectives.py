@@ -14,7 +14,7 @@ from halay._api.calls import Preparing
 from halay._api.compression import Compressor, NoneCompressor
 from halay._api.signatures import choose_op
 from halay._graphs.instruction import Action, Instruction, instruct
-from halay._request import Kind, ReduceOp
+from halay._request import SPARSE_ROWS, Kind, ReduceOp
 from halay._runtime.process_sets import ProcessSet, global_process_set
 from halay.tensorflow import _strings
 from halay.tensorflow._compat import runs_unasked
@@ -106,9 +106,7 @@ def grouped_allgather(
     process_set: ProcessSet = global_process_set,
 ) -> list[Any]:
     """`allgather` of several tensors in one op."""
-    with checking(Kind.ALLGATHER, name, process_set):
-        instruction, inputs = instruct(Action.ALLGATHER, name, process_set), _convert(tensors)
-    return apply(instruction, inputs)[:-1]
+    return _allgather(tensors, name, process_set)
 
 
 def broadcast(
@@ -225,7 +223,7 @@ def allreduce_all(
             results[index] = tensor
     if sparse:
         parts = [part for index in sparse for part in (results[index].values, results[index].indices)]
-        gathered = grouped_allgather(parts, name and f"rows of {name}", process_set=process_set)
+        gathered = _allgather(parts, name and f"rows of {name}", process_set, SPARSE_ROWS)
         for index, values, indices in zip(sparse, gathered[::2], gathered[1::2], strict=True):
             if op == ReduceOp.Average:
                 values = values / tf.cast(size_when_run(process_set), values.dtype)
@@ -247,6 +245,12 @@ def broadcast_all(tensors: Iterable[Any], root_rank: int, name: str | None, proc
     for index, values in zip(strings, _allgather(sent, name and f"strings of {name}", process_set), strict=True):
         results[index] = _strings.from_bytes(values, strings[index].shape)
     return results
+
+
+def _allgather(tensors: Iterable[Any], name: str | None, process_set: ProcessSet, note: str = "") -> list[Any]:
+    with checking(Kind.ALLGATHER, name, process_set):
+        instruction, inputs = instruct(Action.ALLGATHER, name, process_set), _convert(tensors)
+    return apply(instruction._replace(bucket=note) if note else instruction, inputs)[:-1]
 
 
 def _reduce(

@@ -70,7 +70,8 @@ def name_uniquely(instruction: Instruction) -> Instruction:
 
 def in_graph(instruction: Instruction, inputs: list[Any]) -> list[Any]:
     graph = tf.compat.v1.get_default_graph()
-    op_type = BLOCKING_OP if instruction.name is None and not instruction.bucket else ASYNCHRONOUS_OP
+    is_bucket = instruction.bucket and instruction.action is Action.ALLREDUCE
+    op_type = BLOCKING_OP if instruction.name is None and not is_bucket else ASYNCHRONOUS_OP
     dtypes = _output_dtypes(instruction, inputs)
     attributes = {
         key: tf.compat.v1.AttrValue(list={"type": [dtype.as_datatype_enum for dtype in value]})
