@@ -48,6 +48,15 @@ def is_outermost_backward(frame: FrameType | None) -> bool:
     return sum(is_entry) == 1 and current_node() is not None
 
 
+def may_chain_collectives(frame: FrameType | None) -> bool:
+    """Whether `frame` belongs to a communication hook of DDP's, other than those known to make one call a bucket."""
+    is_unknown = False
+    while frame is not None and frame.f_code.co_name not in ("_engine_run_backward", "_match_all_reduce_for_bwd_pass"):
+        is_unknown |= frame.f_globals.get("__name__") != "torch.distributed.algorithms.ddp_comm_hooks.default_hooks"
+        frame = frame.f_back
+    return is_unknown and (frame is not None or current_backward() != -1)  # A device's backward() has its own thread.
+
+
 @contextlib.contextmanager
 def hookable(parameter: torch.Tensor) -> Iterator[None]:
     """Lets a frozen or lazy parameter take gradient hooks, which work once it is thawed or has a shape."""

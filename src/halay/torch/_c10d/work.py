@@ -1,6 +1,8 @@
 """The handles of torch.distributed's calls."""
 
+import contextlib
 import functools
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -10,9 +12,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from halay._engine.operation import Operation
 from halay._errors import HorovodInternalError
 from halay._transport.devices.streams import interface_of, record
 from halay.torch._c10d.relief import Relief
+from halay.torch._compat import may_chain_collectives
 
 
 class _Callbacks(threading.local):
@@ -108,6 +112,10 @@ class Work(dist.Work):
     _source_rank = source_rank
 
     def get_future(self) -> "torch.futures.Future[Any]":
+        if isinstance(self._name, Operation) and may_chain_collectives(sys._getframe().f_back):
+            # Its callbacks then run on this thread, as with NCCL. Otherwise their calls would race the next bucket's.
+            with contextlib.suppress(HorovodInternalError):  # The future has it.
+                self.wait()
         with self._lock:
             if self._future is not None:
                 return self._future
