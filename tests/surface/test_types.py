@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from tests.pool import ROOT
 from tests.surface import pages
 
 # A line that ignores an error must have it, or strict mypy reports the comment.
@@ -49,7 +50,16 @@ def test_every_name_has_its_type(tmp_path):
             lines.append(f"reveal_type({module}.{name})")
             asked[len(lines)] = f"{module}.{name}"
     (tmp_path / "script.py").write_text("\n".join(lines))
-    command = [sys.executable, "-m", "mypy", "--strict", "--config-file=", "script.py"]
+    command = [
+        sys.executable,
+        "-m",
+        "mypy",
+        "--strict",
+        "--config-file=",
+        "--cache-dir",
+        ROOT / ".mypy_cache/user",
+        "script.py",
+    ]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert [line for line in result.stdout.splitlines() if "Revealed" not in line][:-1] == [], result.stderr
     revealed = re.findall(r'^script.py:(\d+): note: Revealed type is "(.*)"', result.stdout, re.MULTILINE)
