@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 from halay.torch.elastic import ElasticSampler
-from halay.torch.elastic import sampler as module
+from halay.torch.elastic import _sampler as module
 
 
 def placed(rank, size):
