@@ -22,7 +22,6 @@ LEFT_OUT = [
     for name in pages.spans(feature)
     if outcome == "`ImportError`"
 ]
-GOING_PRIVATE = {"FP16Compressor.dtype", "SyncBatchNormalization.compute_moments(inputs, axes, keepdims, mask)"}
 
 
 def results_of(module):
@@ -48,7 +47,7 @@ def check(name):
     assert set(getattr(module, "__all__", ())) == own | borrowed
     visible = {each for each in vars(module) if not each.startswith("_") and f"{name}.{each}" not in MODULES + LEFT_OUT}
     assert visible <= own | borrowed
-    assert describe(module, own, results_of(module)) - GOING_PRIVATE == API.get(name, set())
+    assert describe(module, own, results_of(module)) == API.get(name, set())
     for each in borrowed:
         value = getattr(module, each)
         assert inspect.ismodule(value) or value is getattr(importlib.import_module(source), each)
