@@ -11,7 +11,7 @@ import pytest
 from halay._cli import bench, cluster_arguments, console, demo, doctor, status
 from halay._cli.main import COMMANDS, main
 from halay._launch import command_line
-from tests.launch.jobs import clean_environment
+from tests.launch.jobs import clean_environment, run
 from tests.surface.test_commands import actions_of
 
 HELPS = ["", *COMMANDS, *(" ".join(["cluster", *path]) for path, _ in actions_of(cluster_arguments.make_parser()))]
@@ -94,3 +94,8 @@ def test_a_failed_write_leaves_the_older_results(tmp_path):
     assert bench._write(path, "--json", lambda draft: bool(draft.write_text("older")))
     assert not bench._write(path, "--json", fill_the_disk)
     assert (list(tmp_path.iterdir()), path.read_text()) == ([path], "older")
+
+
+def test_a_notice_that_cannot_be_written_leaves_the_exit_code_alone():
+    with open("/dev/full", "wb") as full:
+        assert run("-np", "1", "--cycle-time-ms", "1", "true", stderr=full).returncode == 0

@@ -39,6 +39,7 @@ example:
 
 
 def main(arguments: list[str] | None = None) -> int:
+    atexit.register(_drop_unwritten_notices)
     name, *rest = (sys.argv[1:] if arguments is None else arguments) or [""]
     if name in ("-h", "--help", "help"):
         return print_result(_HELP)
@@ -60,6 +61,15 @@ def main(arguments: list[str] | None = None) -> int:
             return int(importlib.import_module(f"halay._cli.{name}").main(rest))
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
+
+
+def _drop_unwritten_notices() -> None:
+    """Or Python would try again as it exits, and replace the exit code with 120."""
+    try:
+        if sys.stderr is not None:
+            sys.stderr.flush()
+    except (OSError, ValueError):
+        sys.stderr = None
 
 
 def _only_asks(arguments: list[str]) -> bool:
