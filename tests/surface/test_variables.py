@@ -13,8 +13,8 @@ from tests.surface import pages
 PRIVATE = {
     f"HALAY_{name}"
     for name in (
-        *("BENCH_SECRET", "CALL_DESCRIPTORS", "CHOSEN", "COLLECTED", "COLLECTOR", "JOB", "MPI_PLAN", "RAY_JOB"),
-        *("RENDEZVOUS", "SPARK_GPUS"),
+        *("BENCH_SECRET", "CALL_DESCRIPTORS", "CHOSEN", "CLAIM", "COLLECTED", "COLLECTOR", "JOB", "MPI_PLAN"),
+        *("RAY_JOB", "RENDEZVOUS", "SPARK_GPUS"),
     )
 }
 
