@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
 from halay._config import COLLECTED_VARIABLE, read_timing
-from halay._errors import notice
 from halay._launch.job import Job
 from halay._launch.lines import Log, Screen
 from halay._launch.link import MPIRUN, Kind
@@ -61,7 +60,8 @@ class Output:
             if rank != 0:
                 return
             prefix = f"{time.asctime()} ".encode() if self._timestamps else b""
-        self._consoles[kind].write((kind, rank), prefix, data)
+        if complaint := self._consoles[kind].write((kind, rank), prefix, data):
+            self.say(complaint)
 
     def say(self, text: str) -> None:
         """A notice of the launcher's own, which keeps clear of the ranks' unfinished lines."""
@@ -98,9 +98,10 @@ class _Console:
             return self._stream is other._stream
         return os.path.sameopenfile(self._descriptor, other._descriptor)
 
-    def write(self, source: Hashable, prefix: bytes, data: bytes) -> None:
+    def write(self, source: Hashable, prefix: bytes, data: bytes) -> str | None:
+        """It returns what has gone wrong, if the user should hear of it."""
         if self._stream is None:
-            return
+            return None
         data = self._lines.feed(source, prefix, data, time.monotonic())
         try:
             if self._descriptor is None:
@@ -112,7 +113,8 @@ class _Console:
             self._stream = None
             self.reader_left = isinstance(error, BrokenPipeError)
             if not isinstance(error, BrokenPipeError | TimeoutError):
-                notice(f"cannot write the ranks' output: {error.strerror}. The job goes on without it.")
+                return f"cannot write the ranks' output: {error.strerror}. The job goes on without it."
+        return None
 
     def _write_all(self, descriptor: int, data: memoryview) -> None:
         # A write of PIPE_BUF after a poll does not block, so a stalled reader cannot hold up a stop.
