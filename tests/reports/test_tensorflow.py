@@ -87,7 +87,7 @@ def test_the_gradient_of_alltoall_where_the_ranks_build_different_graphs(mode):
             y = x
             for _ in range(2 * hvd.rank()):
                 y = tf.cond(y[0] > 0, lambda y=y: 2 * y, lambda y=y: y)
-            received, _ = hvd.alltoall(y, splits=[1, 2])
+            received = tf.cond(y[0] > 0, lambda: hvd.alltoall(y, splits=[1, 2])[0], lambda: y)
             loss = tf.reduce_sum(received) * (hvd.rank() + 1)
         return tape.gradient(loss, x)
 

@@ -10,6 +10,7 @@ Ranks must agree on which of their ops belong together, although an executor run
 
 import collections
 import functools
+import re
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -24,6 +25,10 @@ from halay.tensorflow._kernel import ASYNCHRONOUS_OP, BLOCKING_OP, GENERATED
 
 _WITH_ROWS = (Action.ALLGATHER, Action.ALLTOALL, Action.REDUCESCATTER)
 _WITH_TENSORS = (Action.ALLREDUCE, Action.BROADCAST, *_WITH_ROWS)
+# TensorFlow numbers these scopes by what else a rank has built.
+_AUTOMATIC_SCOPE = re.compile(
+    r"(cond|case|switch_case|while|map|scan|fold[lr]|gradients|gradient_tape|training)(_\d+)?"
+)
 # For each graph, how often each name, or none, has been used with each process set.
 _name_uses: weakref.WeakKeyDictionary[Any, collections.Counter[object]] = weakref.WeakKeyDictionary()
 
@@ -65,7 +70,8 @@ def name_uniquely(instruction: Instruction) -> Instruction:
         return instruction._replace(name=name if use == 1 else f"{name} ({use})")
     # Graphs that run at once have the same numbers. As in Horovod, a name scope around each tells them apart.
     scope = unordered[-1].get_name_scope().partition("/")[0]
-    return instruction._replace(name=f"{GENERATED}{use} in {scope}" if scope else f"{GENERATED}{use}")
+    place = f" in {scope}" if scope and not _AUTOMATIC_SCOPE.fullmatch(scope) else ""
+    return instruction._replace(name=f"{GENERATED}{use}{place}")
 
 
 def in_graph(instruction: Instruction, inputs: list[Any]) -> list[Any]:
