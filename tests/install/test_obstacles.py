@@ -13,7 +13,7 @@ from tests.requirements import require_programs
 
 def refusal_of_setup(prelude="", **variables):
     """Asking for the version is the least that pip does."""
-    code = f"import runpy, setuptools, sys, sysconfig\n{prelude}\nrunpy.run_path('setup.py')"
+    code = f"import runpy, setuptools.command.build_ext, sys, sysconfig\n{prelude}\nrunpy.run_path('setup.py')"
     result = attempt(sys.executable, "-c", code, "--version", cwd=ROOT, env=os.environ | variables)
     assert result.returncode == 1 and "Traceback" not in result.stderr, result.stderr
     return result.stderr.splitlines()
