@@ -59,4 +59,4 @@ def test_a_job_waits_for_one_that_is_ending_and_needs_no_locks(tmp_path):
     for answers in ([BlockingIOError(errno.EAGAIN, ""), None, None], [OSError(errno.ENOLCK, "")] * 2):
         with mock.patch("fcntl.lockf", side_effect=answers) as lockf:
             assert claim.take_first() and lockf.call_count == len(answers)
-    claim.release()
+    claim.close()

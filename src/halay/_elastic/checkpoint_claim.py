@@ -16,10 +16,14 @@ _PATIENCE_SECONDS = 5.0
 
 
 class Claim:
+    """A file system may have no locks, or no room for the file. Then nobody is kept out."""
+
     def __init__(self, folder: Path, state_number: int) -> None:
         self.path = folder / f".state{state_number}.lock"
-        self._descriptor: int | None = None
         self._is_held = False
+        self._descriptor: int | None = None
+        with contextlib.suppress(OSError):
+            self._descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666)
 
     def take_first(self) -> bool:
         """Whether no other job has the folder."""
@@ -35,17 +39,21 @@ class Claim:
         self._is_held = self._is_held or self._lock(fcntl.LOCK_SH)
 
     def release(self) -> None:
+        if self._is_held:
+            self._lock(fcntl.LOCK_UN)
+            self._is_held = False
+
+    def close(self) -> None:
         if self._descriptor is not None:
             with contextlib.suppress(OSError):
                 os.close(self._descriptor)
-        self._descriptor, self._is_held = None, False
+        self._descriptor = None
 
-    def _lock(self, kind: int) -> bool:
-        """False only if another process is in the way: a file system may have no locks, or no room for the file."""
+    def _lock(self, operation: int) -> bool:
+        """False only if another process is in the way."""
         try:
-            if self._descriptor is None:
-                self._descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666)
-            fcntl.lockf(self._descriptor, kind | fcntl.LOCK_NB)
+            if self._descriptor is not None:
+                fcntl.lockf(self._descriptor, operation if operation == fcntl.LOCK_UN else operation | fcntl.LOCK_NB)
         except OSError as error:
-            return self._descriptor is None or error.errno not in (errno.EAGAIN, errno.EACCES)
+            return error.errno not in (errno.EAGAIN, errno.EACCES)
         return True

@@ -44,10 +44,10 @@ class Checkpoints:
         is_new = "_checkpoint_progress" not in vars(state)
         self._progress: _Progress = _Progress(time.monotonic()) if is_new else vars(state)["_checkpoint_progress"]
         self._folder = Folder(settings.folder, state._number)
-        self._claim = Claim(settings.folder, state._number)
         if is_new:
             self._probe()
             vars(state)["_checkpoint_progress"] = self._progress
+        self._claim = Claim(settings.folder, state._number)
 
     def resume(self) -> int | None:
         """Every rank calls it. Load the newest whole checkpoint into rank 0's state, and return its commit's number."""
@@ -91,7 +91,7 @@ class Checkpoints:
     def close(self) -> None:
         """It waits for a write that is under way."""
         self._finish_writing()
-        self._claim.release()
+        self._claim.close()
 
     def _refuse_second_job(self, rank: int) -> None:
         member, is_free = membership.of_this_process(), True
