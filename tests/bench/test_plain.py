@@ -3,7 +3,7 @@
 import pytest
 
 from halay._bench.job import JobFailure
-from halay._bench.plain import check_losses
+from halay._bench.plain import _run, check_losses
 from tests.bench.test_command import bench
 
 
@@ -12,6 +12,14 @@ def test_a_run_with_other_losses_gets_no_figure(losses):
     check_losses("--auto", [2.0, 1.5001, 1.0], [2.0, 1.5, 1.0])
     with pytest.raises(JobFailure, match="wrong result"):
         check_losses("--auto", losses, [2.0, 1.5, 1.0])
+
+
+def test_what_a_library_prints_is_passed_over():
+    printed = 'A banner {\nLoading...halay-bench: {"seconds": 2.0, "losses": [1.5]}\nGoodbye'
+    run = _run("--auto", ["echo", printed], 1, 60)
+    assert (run.training_seconds, run.losses) == (2.0, [1.5])
+    with pytest.raises(JobFailure, match="--auto did not reach its end"):
+        _run("--auto", ["echo", "A banner"], 1, 60)
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -73,5 +74,7 @@ def check_losses(name: str, losses: list[float], expected: list[float]) -> None:
 def _run(name: str, command: list[str], threads: int, timeout: float) -> Run:
     environment = os.environ | dict.fromkeys(ONE_THREAD, str(threads)) | {"CUDA_VISIBLE_DEVICES": ""}
     began, ended, output = run_to_end(name, [command], environment, timeout)
-    said = json.loads(output)
+    if not (report := re.search(r"halay-bench: (.*)", output)):  # A library may print too.
+        raise JobFailure(f"wrong result: {name} did not reach its end")
+    said = json.loads(report[1])
     return Run(said["seconds"], ended - began, said["losses"])

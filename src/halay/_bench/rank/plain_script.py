@@ -32,7 +32,8 @@ def main(steps: int) -> None:
             loss.backward()
             optimizer.step()
             losses.append(loss.item())
-    print(json.dumps({"seconds": time.monotonic() - began, "losses": losses}))
+    said = {"seconds": time.monotonic() - began, "losses": losses}
+    sys.stdout.write(f"halay-bench: {json.dumps(said)}\n")
 
 
 if __name__ == "__main__":
