@@ -32,7 +32,7 @@ def test_forms(line, host):
 
 
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r", "\r\r\n"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
 def test_as_editors_save_it(tmp_path, encoding, ending):
     path = tmp_path / "hosts"
     text = SAMPLE.replace("\n", ending)
@@ -43,11 +43,10 @@ def test_as_editors_save_it(tmp_path, encoding, ending):
         read_hostfile(path)
 
 
-@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32"])
-@pytest.mark.parametrize("start", ["", "# first\n", "\n"])
-def test_a_wide_encoding_is_named(tmp_path, encoding, start):
-    (path := tmp_path / "hosts").write_text(start + SAMPLE, encoding)
-    with pytest.raises(LaunchError, match="not UTF-8 text"):
+@pytest.mark.parametrize("data", [b"a\xa0slots=2", b"node1\0\0\0"])
+def test_bytes_that_are_no_text_are_named(tmp_path, data):
+    (path := tmp_path / "hosts").write_bytes(data)
+    with pytest.raises(LaunchError, match="not Unicode text"):
         read_hostfile(path)
 
 

@@ -1,5 +1,6 @@
 """Hostfiles, as they are written for Horovod, Open MPI, MPICH, DeepSpeed and PBS."""
 
+import json
 import os
 import re
 import unicodedata
@@ -23,7 +24,7 @@ _REFUSALS = {
     r"rank \d": "this is a line of a rankfile. List each host as HOST slots=N: ranks are placed in that order",
     r"-": "a host's name cannot start with -",
     r"\{\\rtf": "the file is rich text. Save it as plain text",
-    r".*[\0\ufffd]": "the file is not UTF-8 text. Save it as UTF-8",
+    r".*[\0\ufffd]": "the file is not Unicode text. Save it as UTF-8",
 }
 
 
@@ -39,8 +40,8 @@ def read_text(path: str | os.PathLike[str], role: str) -> str:
         raise LaunchError(f"cannot read {role} {os.fspath(path)}: {error.strerror}. Check the path.") from None
     if len(data) > _MAX_BYTES:
         raise LaunchError(f"{role} {os.fspath(path)} is larger than {_MAX_BYTES >> 20} MiB. Check the path.")
-    # A host is ASCII, so a comment may be in any encoding.
-    return data.decode(errors="replace")
+    # Notepad and PowerShell write UTF-16. A host is ASCII, so JSON's rule fits, and a comment may be in any encoding.
+    return data.decode(json.detect_encoding(data), errors="replace")
 
 
 def parse_hostfile(text: str, source: str) -> list[Host]:
