@@ -20,18 +20,28 @@ def require(module: str, user: str, oldest: str | None = None) -> Any:
     """`user` is the part of Halay that needs the framework, from version `oldest` on if it asks more than the rest."""
     name, oldest = FRAMEWORKS[module][0], oldest or FRAMEWORKS[module][1]
     try:
-        framework = importlib.import_module(module)
+        framework: Any = importlib.import_module(module)
     except ModuleNotFoundError as error:
         if error.name != module:
             raise
-        raise ModuleNotFoundError(f"{user} needs {name}. Run `pip install {module}`.", name=module) from None
+        framework = None
+    # An uninstall may leave the framework's folder, and a project may have one of that name. Python imports either.
+    if framework is None or (not hasattr(framework, "__version__") and framework.__file__ is None):
+        raise ModuleNotFoundError(f"{user} needs {name}. Run `pip install {module}`.", name=module)
     if _release(framework.__version__) < _release(oldest):
         raise ImportError(
             f"{user} needs {name} {oldest} or later, and this is {framework.__version__}. "
-            f"Run `pip install --upgrade {module}`.",
+            f"Run `pip install --upgrade {_distribution(module)}`.",
             name=module,
         )
     return framework
+
+
+def _distribution(module: str) -> str:
+    """To upgrade tensorflow-cpu by the name tensorflow would install a second copy over it."""
+    from importlib.metadata import packages_distributions
+
+    return packages_distributions().get(module, [module])[0]
 
 
 def _release(version: str) -> list[int]:

@@ -33,6 +33,22 @@ def test_versions_are_compared_as_numbers(monkeypatch, version):
         require("torch", "This", oldest="3.1")
 
 
+def test_the_upgrade_names_the_distribution_that_is_installed(monkeypatch, tmp_path):
+    (record := tmp_path / "tensorflow_cpu-2.0.0.dist-info").mkdir()
+    (record / "METADATA").write_text("Name: tensorflow-cpu\nVersion: 2.0.0\n")
+    (record / "top_level.txt").write_text("tensorflow\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(sys.modules, "tensorflow", types.SimpleNamespace(__version__="2.0.0"))
+    with pytest.raises(ImportError, match="`pip install --upgrade tensorflow-cpu`"):
+        require("tensorflow", "This")
+
+
+def test_a_mere_folder_of_that_name_is_no_framework(tmp_path):
+    (tmp_path / "jax").mkdir()
+    code = f"from halay._importing import require; import sys; sys.path[:] = [{str(tmp_path)!r}]; require('jax', 'It')"
+    assert attempt(sys.executable, "-c", code).stderr.endswith("It needs JAX. Run `pip install jax`.\n")
+
+
 def test_what_a_framework_itself_lacks_is_not_blamed_on_it(monkeypatch, tmp_path):
     (tmp_path / "jax.py").write_text("import no_such_module")
     monkeypatch.syspath_prepend(tmp_path)
