@@ -63,6 +63,20 @@ class Lookahead(Wrapper):
         self.count = state_dict["count"]
 
 
+class Sharing(Wrapper):
+    """It looks into the inner optimizer's moments through a `state` that is the same object."""
+
+    def __init__(self, inner):
+        super().__init__(inner)
+        self.state = inner.state
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        super().step(closure)
+        for state in self.state.values():
+            state["momentum_buffer"].clamp_(-0.05, 0.05)
+
+
 class Clipping(torch.optim.Optimizer):
     """Built as sharpness-aware optimizers are: its `state_dict()` lacks the inner optimizer's state."""
 
@@ -112,7 +126,7 @@ def ahead_on_rank_0(kind, distributed):
     return model, optimizer
 
 
-every_kind = pytest.mark.parametrize("kind", [Wrapper, Lookahead, Clipping])
+every_kind = pytest.mark.parametrize("kind", [Wrapper, Lookahead, Sharing, Clipping])
 either_way = pytest.mark.parametrize("distributed", ["inner", "outer"])
 
 

@@ -34,9 +34,14 @@ def saves_by_itself(optimizer: Optimizer) -> bool:
 
 @contextlib.contextmanager
 def keeping_groups(optimizers: Sequence[Optimizer]) -> Iterator[None]:
-    """`load_state_dict` makes new groups. A wrapper and its inner optimizer would then no longer share theirs."""
+    """`load_state_dict` makes new groups and a new `state`, which a wrapper and its inner optimizer may share."""
     before = [(optimizer, optimizer.param_groups) for optimizer in optimizers]
+    states = [state_of(optimizer) for optimizer in optimizers]
     yield
+    innermost = {id(state): optimizer for state, optimizer in zip(states, optimizers, strict=True)}
+    for state, optimizer in zip(states, optimizers, strict=True):
+        if (inner := innermost[id(state)]) is not optimizer and optimizer.state is not inner.state:
+            optimizer.state = inner.state
     for optimizer, groups in reversed(before):
         if not all(map(operator.is_, optimizer.param_groups, groups)):
             for group, loaded in zip(groups, list(map(dict, optimizer.param_groups)), strict=True):
