@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.keras.flavours import ALL, ON_TENSORFLOW, hvd, keras, on
+from tests.keras.flavours import ALL, ON_TENSORFLOW, hvd, keras, on, tf
 from tests.keras.training import array, assert_same, data, fit_alone, fit_ranks, layers, network, sgd
 
 
@@ -77,6 +77,20 @@ def test_lookup_layers_that_were_adapted_to_different_data():
         fit_ranks(hvd.DistributedOptimizer(sgd()), tokens(), model, callbacks=broadcast())
 
 
+@pytest.mark.slow
+@on(*ON_TENSORFLOW)
+def test_a_vocabulary_that_keras_cannot_list():
+    """get_vocabulary() fails on a token that is not UTF-8, although the layer works."""
+    lookup = keras.layers.StringLookup()
+    lookup.adapt(tf.constant([b"tea", b"caf\xe9"]))
+    model = keras.Sequential([keras.Input((3,), dtype="string"), lookup, *layers(hvd.rank())])
+    model.compile(optimizer=hvd.DistributedOptimizer(sgd()), loss="mse")
+    batch = tf.constant([[b"tea", b"caf\xe9", b"milk"]]), tf.ones((1, 2))
+    model.fit(tf.data.Dataset.from_tensors(batch), verbose=0, callbacks=broadcast())
+    kernels = array(hvd.allgather(array(model.trainable_weights[0])[None]))  # tf_keras's get_weights() would fail too.
+    np.testing.assert_array_equal(*kernels)
+
+
 def with_torch_batch_norm(mean):
     import torch
 
@@ -104,6 +118,19 @@ def test_the_buffers_of_a_torch_module():
     assert norm.running_mean.tolist() == [2] * 3
 
 
+@on("torch")
+def test_a_sparse_buffer_stays_as_it_is():
+    """As a graph network's adjacency matrix is."""
+    import torch
+
+    model, norm = with_torch_batch_norm(hvd.rank())
+    norm.register_buffer("adjacency", torch.eye(3).to_sparse())
+    fit_ranks(hvd.DistributedOptimizer(sgd()), model=model, callbacks=broadcast())
+    hvd.elastic.KerasState(model).sync()
+    assert norm.running_mean.tolist() == [1] * 3
+    assert norm.adjacency.to_dense().equal(torch.eye(3))
+
+
 def with_normalization(mean):
     normalization = keras.layers.Normalization()
     normalization.adapt(np.array([[mean - 1] * 3, [mean + 1] * 3], "float32"))
@@ -125,3 +152,23 @@ def test_a_normalization_layer_uses_the_statistics_that_it_is_sent():
     model.predict_on_batch(batch)
     hvd.elastic.KerasState(model).sync()
     np.testing.assert_allclose(model.predict_on_batch(batch), array(with_normalization(0)(batch)), atol=1e-6)
+
+
+@pytest.mark.slow
+@on(*ON_TENSORFLOW)
+def test_a_normalization_layer_costs_no_further_compilation():
+    """Keras's EfficientNets have one, and their step takes long to compile."""
+
+    def count_traces(*first):
+        traces = []
+
+        class Counting(keras.Sequential):
+            def train_step(self, batch):
+                traces.append(None)
+                return super().train_step(batch)
+
+        model = Counting([keras.Input((3,)), *first, *layers()])
+        fit_ranks(hvd.DistributedOptimizer(sgd()), model=model, callbacks=broadcast())
+        return len(traces)
+
+    assert count_traces(with_normalization(0).layers[0]) == count_traces()

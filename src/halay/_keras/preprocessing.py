@@ -27,7 +27,7 @@ def compare_vocabularies(models: Iterable[Any], backend: Backend) -> None:
     layers = [layer for model in models for layer in _layers(model, backend) if hasattr(layer, "get_vocabulary")]
     if not layers:
         return
-    checksums = backend.gather([zlib.crc32(repr(layer.get_vocabulary()).encode()) for layer in layers])
+    checksums = backend.gather(list(map(_checksum, layers)))
     for layer, theirs in zip(layers, zip(*checksums, strict=False), strict=False):
         if others := [rank for rank, checksum in enumerate(theirs) if checksum != theirs[0]]:
             warnings.warn(
@@ -35,6 +35,14 @@ def compare_vocabularies(models: Iterable[Any], backend: Backend) -> None:
                 "weights stand for different tokens. Call adapt() with the same data on every rank.",
                 stacklevel=1,
             )
+
+
+def _checksum(layer: Any) -> int | None:
+    try:
+        vocabulary = layer.get_vocabulary()
+    except Exception:  # As for a token that is not UTF-8. The layer works all the same, and only a warning is at stake.
+        return None
+    return zlib.crc32(repr(vocabulary).encode())
 
 
 def _layers(model: Any, backend: Backend) -> list[Any]:

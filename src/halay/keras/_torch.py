@@ -42,14 +42,14 @@ class _Torch(Backend):
         return torch.compiler.disable(function)
 
     def buffers(self, model: Any) -> list[Any]:
-        """Those of torch's own modules, such as a BatchNorm's running statistics."""
+        """Those of torch's own modules, such as a BatchNorm's running statistics. Sparse ones cannot be sent."""
         layers = layers_of(model) if isinstance(model, keras.Layer) else []
         modules = [layer.module for layer in layers if isinstance(layer, keras.layers.TorchModuleWrapper)]
         found = []
         for module in modules:
             persistent = module.state_dict()
             found += [buffer for name, buffer in module.named_buffers() if name in persistent]
-        return list(map(_Buffer, dict.fromkeys(found)))
+        return [_Buffer(buffer) for buffer in dict.fromkeys(found) if buffer.layout is torch.strided]
 
     def read(self, value: Any) -> Any:
         return super().read(value.value if isinstance(value, _Buffer) else value)

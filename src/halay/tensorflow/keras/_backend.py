@@ -64,7 +64,7 @@ class _TensorFlow(Backend):
             with contextlib.suppress(Exception):
                 tf.function(model.train_step).get_concrete_function(iterator.element_spec)
             action()
-            return train(iterator)
+            return model.train_function(iterator)  # The action may have made a new one.
 
         model.train_function = build_and_train
 
