@@ -154,7 +154,9 @@ def test_a_job_leaves_no_file(tmp_path):
 
 
 def test_a_launcher_that_cannot_start_its_agent_says_why():
-    command = ["sh", "-c", 'ulimit -n 6 && exec "$@"', "sh", *HALAY_RUN, "-np", "2", "true"]
+    """It has inherited nearly all the descriptors that it may have."""
+    inherit = 'ulimit -n 64 && for n in {3..60}; do eval "exec $n</dev/null"; done && exec "$@"'
+    command = ["bash", "-c", inherit, "bash", *HALAY_RUN, "-np", "2", "true"]
     result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=DEADLINE_SECONDS)
     assert result.returncode == 2
     assert result.stderr.startswith("halay: cannot start the job's agent: Too many open files.")
