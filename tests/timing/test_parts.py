@@ -57,6 +57,14 @@ def test_a_new_name_for_each_call_does_not_fill_the_memory(monkeypatch):
     assert sums.costliest()[0][:2] == ("send steady", 1000)
 
 
+def test_the_round_of_a_call_from_before_the_trace_gets_no_mark():
+    part = trace.Trace(1, trace.Identity(1, "rank 0", "here"), True, 0.0, 0.0)
+    part.mark_cycle(1.0)
+    part.begin(contents.of_request(GRADIENTS), 1, '"all"', 2.0)
+    part.mark_cycle(3.0)
+    assert [event["ts"] for event in map(json.loads, part.take(4.0)) if event["name"] == "CYCLE_START"] == [3e6]
+
+
 def test_whole_calls_are_left_out_and_counted_if_nobody_takes_the_events(monkeypatch):
     monkeypatch.setattr(trace, "MAX_CHARACTERS", 5000)
     part = trace.Trace(1, trace.Identity(1, "rank 0", "here"), False, 0.0, 0.0)

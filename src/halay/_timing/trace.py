@@ -80,7 +80,8 @@ class Trace:
         self.has_ended_a_call = True
 
     def mark_cycle(self, now: float) -> None:
-        if self.marks_cycles and self.closes_at is None and self._characters <= MAX_CHARACTERS:
+        """Without an open call, the round belongs to one that began before this trace did."""
+        if self.marks_cycles and self.has_open_calls and self.closes_at is None and self._characters <= MAX_CHARACTERS:
             self.mark("CYCLE_START", now)
 
     def mark(self, text: str, now: float) -> None:
