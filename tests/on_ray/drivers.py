@@ -90,8 +90,10 @@ def an_executable_on_one_node():
         for steps, references in enumerate(pending, 1):
             check_training(ray.get(references), steps, [(0, 0, 2, 0), (1, 1, 2, 0)])
         child = [sys.executable, "-c", "import halay.numpy as hvd; hvd.init()"]
-        said = executor.execute_single(lambda _: subprocess.run(child, capture_output=True, text=True).stderr)
-        assert "only the worker itself is a rank" in said, said
+        for refusal in ("this child of it cannot be that rank too", "only the worker itself is a rank"):
+            said = executor.execute_single(lambda _: subprocess.run(child, capture_output=True, text=True).stderr)
+            assert refusal in said, said
+            executor.execute(lambda _: sys.modules["halay.numpy"].shutdown())
         with pytest.raises(RuntimeError, match="started already"):
             executor.start()
 
