@@ -16,6 +16,10 @@ FRAMEWORKS = {
 }
 
 
+class TooOldError(ImportError):
+    pass
+
+
 def require(module: str, user: str, oldest: str | None = None) -> Any:
     """`user` is the part of Halay that needs the framework, from version `oldest` on if it asks more than the rest."""
     name, oldest = FRAMEWORKS[module][0], oldest or FRAMEWORKS[module][1]
@@ -29,7 +33,7 @@ def require(module: str, user: str, oldest: str | None = None) -> Any:
     if framework is None or (not hasattr(framework, "__version__") and framework.__file__ is None):
         raise ModuleNotFoundError(f"{user} needs {name}. Run `pip install {module}`.", name=module)
     if _release(framework.__version__) < _release(oldest):
-        raise ImportError(
+        raise TooOldError(
             f"{user} needs {name} {oldest} or later, and this is {framework.__version__}. "
             f"Run `pip install --upgrade {_distribution(module)}`.",
             name=module,

@@ -42,6 +42,23 @@ def test_the_script_sees_what_it_sees_by_itself_and_prints_once(words, tmp_path)
     assert finished.stderr.startswith(b"halay: --auto on 2 ranks took")
 
 
+@pytest.mark.parametrize("flag", ["--auto", "--split-data"])
+def test_a_framework_that_is_too_old_leaves_rank_0_alone(flag, tmp_path):
+    (tmp_path / "tensorflow.py").write_text("__version__ = '2.0.1'")
+    script = "import tensorflow as old; open('log', 'a').write(old.__version__)"
+    finished = run(flag, "-np", "2", sys.executable, "-c", script, cwd=tmp_path)
+    assert finished.returncode == 0, finished.stderr
+    assert (tmp_path / "log").read_text() == "2.0.1"
+    assert b"is 2.0.1. Run `pip install --upgrade tensorflow`. Rank 0 goes on alone" in finished.stderr
+
+
+def test_shard_refuses_a_framework_that_is_too_old(tmp_path):
+    (tmp_path / "tensorflow.py").write_text("__version__ = '2.0.1'")
+    finished = run("--shard", "-np", "2", sys.executable, "-c", "import tensorflow; print('went on')", cwd=tmp_path)
+    assert finished.returncode and not finished.stdout
+    assert b"needs TensorFlow 2.22 or later" in finished.stderr
+
+
 def test_an_executable_script_runs_with_its_own_interpreter(tmp_path):
     (script := tmp_path / "train").write_text("#!/usr/bin/env python3 -u\n")
     script.chmod(0o755)

@@ -17,8 +17,8 @@ def test_the_oldest_python_numpy_and_torch(wheel, install, cluster):
     script = "import halay.torch, torch; torch.distributed.init_process_group('halay')"
     assert "needs PyTorch 2.7 or later" in venv.attempt("horovodrun", "-np", "1", "python", "-c", script).stderr
     (venv.folder / "plain.py").write_text("import torch")
-    refusal = venv.attempt("halay", "run", "-np", "2", "--auto", "python", "plain.py")
-    assert refusal.returncode and "needs PyTorch 2.8 or later" in refusal.stderr
+    alone = venv.attempt("halay", "run", "-np", "2", "--auto", "python", "plain.py")
+    assert alone.returncode == 0 and "needs PyTorch 2.8 or later" in alone.stderr
 
 
 def test_the_newest_python_runs_our_wheel_and_builds_one_for_ours(wheel, sdist, install, tmp_path):

@@ -1,5 +1,6 @@
 """One rank's life: join the job, prepare what the script will import, run it, and report."""
 
+import functools
 import importlib
 import signal
 import sys
@@ -13,6 +14,7 @@ from halay._auto.lockstep import END, lockstep
 from halay._auto.shard import refusal
 from halay._config import Mode
 from halay._errors import HorovodInternalError, notice
+from halay._importing import TooOldError
 from halay._runtime import current, lifecycle
 
 # For each module that a script may import, the package whose `install(mode)` makes it distribute.
@@ -30,10 +32,10 @@ def main(flag: str, words: list[str]) -> None:
     current.borrowed_by = f"--{mode}"
     lockstep.begin()
     surroundings.hide_launcher()
+    ledger.start_clock()
     if not lockstep.is_alone:
         _take_over(mode)
     script.prepare(words)
-    ledger.start_clock()
     try:
         script.run(words)
     except SystemExit as request:
@@ -55,13 +57,21 @@ def _take_over(mode: Mode) -> None:
     if mode is Mode.SHARD:
         refusal.watch_for_jax()
     for framework, package in _FRAMEWORKS.items():
+        when_imported(framework, functools.partial(_install, package, mode))
 
-        def install(_: ModuleType, package: str = package) -> None:
-            if not lockstep.is_alone:
-                with lockstep.apart():
-                    importlib.import_module(package).install(mode)
 
-        when_imported(framework, install)
+def _install(package: str, mode: Mode, _: ModuleType) -> None:
+    if lockstep.is_alone:
+        return
+    try:
+        with lockstep.apart():
+            importlib.import_module(package).install(mode)
+    except TooOldError as error:
+        # A library may have imported it, and may swallow an ImportError. The script itself needs no upgrade.
+        if mode is Mode.SHARD or not lockstep.can_meet:
+            raise
+        reason = str(error).rstrip(".")
+        lockstep.give_up(reason[0].lower() + reason[1:])
 
 
 def _finish(mode: Mode, failure: BaseException | None) -> None:
