@@ -153,3 +153,28 @@ def test_a_script_may_end_while_its_pipeline_prefetches():
     """
     result = jobs.run("-np", "2", *jobs.python(code))
     assert (result.returncode, result.stdout.count(b"[0, 1, 2]")) == (0, 2), result.stderr.decode()
+
+
+@pytest.mark.ranks(2)
+def test_a_session_can_ignore_a_name_scope_that_differs_by_rank():
+    with tf.Graph().as_default(), tf.name_scope(f"tower_{hvd.rank()}"):
+        x = tf.constant([1.0, 2.0]) * (hvd.rank() + 1)
+        with hvd.DistributedGradientTape(tf.GradientTape(persistent=True)) as tape:
+            tape.watch(x)
+            loss = tf.reduce_sum(x * x)
+        ops = [
+            hvd.allreduce(x, ignore_name_scope=True),
+            hvd.grouped_allreduce([x], ignore_name_scope=True)[0],
+            hvd.reducescatter(x, ignore_name_scope=True),
+            hvd.allgather(x, ignore_name_scope=True),
+            hvd.broadcast(x, 1, ignore_name_scope=True),
+            hvd.alltoall(x, ignore_name_scope=True),
+            tf.cond(x[0] > 0, lambda: hvd.allreduce(x, ignore_name_scope=True), lambda: x),
+            tape.gradient(loss, x, use_generic_names=True),
+            tape.get_local_and_global_gradients(loss, [x], use_generic_names=True)[1][0][1],
+        ]
+        with tf.compat.v1.Session() as session:
+            found = [each.tolist() for each in session.run(ops)]
+    mean, me = [1.5, 3], hvd.rank()
+    assert found[:7] == [mean, mean, [mean[me]], [1, 2, 2, 4], [2, 4], [me + 1, 2 * (me + 1)], mean]
+    assert found[7:] == [[3, 6], [3, 6]]

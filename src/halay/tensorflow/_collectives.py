@@ -1,7 +1,7 @@
 """The collectives, with Horovod's signatures.
 
-Tensors travel from the device that they are on, so `device_dense` and `device_sparse` change nothing. Nor does
-`ignore_name_scope`: a name is always used as it is given.
+Tensors travel from the device that they are on, so `device_dense` and `device_sparse` change nothing. A name
+is always used as it is given, so `ignore_name_scope` matters only to an op without one, in a session's graph.
 """
 
 import contextlib
@@ -18,6 +18,7 @@ from halay._request import SPARSE_ROWS, Kind, ReduceOp
 from halay._runtime.process_sets import ProcessSet, global_process_set
 from halay.tensorflow import _strings
 from halay.tensorflow._compat import runs_unasked
+from halay.tensorflow._forward import ignoring_name_scope
 from halay.tensorflow._ops import apply, size_when_run
 
 
@@ -40,7 +41,8 @@ def allreduce(
     """
     with checking(Kind.ALLREDUCE, name, process_set):
         op = choose_op(op, average)
-    return allreduce_all([tensor], compression, op, prescale_factor, postscale_factor, name, process_set)[0]
+    with ignoring_name_scope(ignore_name_scope):
+        return allreduce_all([tensor], compression, op, prescale_factor, postscale_factor, name, process_set)[0]
 
 
 def grouped_allreduce(
@@ -59,7 +61,8 @@ def grouped_allreduce(
     """`allreduce` of several tensors in one op. Their shapes and dtypes may differ."""
     with checking(Kind.ALLREDUCE, name, process_set):
         op = choose_op(op, average)
-    return allreduce_all(tensors, compression, op, prescale_factor, postscale_factor, name, process_set)
+    with ignoring_name_scope(ignore_name_scope):
+        return allreduce_all(tensors, compression, op, prescale_factor, postscale_factor, name, process_set)
 
 
 def reducescatter(
@@ -74,9 +77,10 @@ def reducescatter(
     postscale_factor: float = 1.0,
 ) -> Any:
     """Reduce as `allreduce` does, and return this rank's share of the rows. The first ranks take the remainder."""
-    return _reduce(
-        Action.REDUCESCATTER, [tensor], compression, op, prescale_factor, postscale_factor, name, process_set
-    )[0]
+    with ignoring_name_scope(ignore_name_scope):
+        return _reduce(
+            Action.REDUCESCATTER, [tensor], compression, op, prescale_factor, postscale_factor, name, process_set
+        )[0]
 
 
 def grouped_reducescatter(
@@ -106,7 +110,8 @@ def grouped_allgather(
     process_set: ProcessSet = global_process_set,
 ) -> list[Any]:
     """`allgather` of several tensors in one op."""
-    return _allgather(tensors, name, process_set)
+    with ignoring_name_scope(ignore_name_scope):
+        return _allgather(tensors, name, process_set)
 
 
 def broadcast(
@@ -117,7 +122,8 @@ def broadcast(
     process_set: ProcessSet = global_process_set,
 ) -> Any:
     """Return the root's tensor. `root_rank` is a rank of the job, not a position in the set."""
-    return broadcast_all([tensor], root_rank, name, process_set)[0]
+    with ignoring_name_scope(ignore_name_scope):
+        return broadcast_all([tensor], root_rank, name, process_set)[0]
 
 
 def alltoall(
@@ -137,7 +143,8 @@ def alltoall(
         if not counts.dtype.is_integer:
             raise ValueError(f"alltoall's splits must be integers, not {counts.dtype.name}.")
         inputs = [*_convert([tensor]), tf.cast(counts, tf.int32)]
-    output, received = apply(instruction, inputs)
+    with ignoring_name_scope(ignore_name_scope):
+        output, received = apply(instruction, inputs)
     return output if splits is None else (output, received)
 
 

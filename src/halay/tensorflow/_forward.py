@@ -9,10 +9,11 @@ Ranks must agree on which of their ops belong together, although an executor run
 """
 
 import collections
+import contextlib
 import functools
 import re
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -72,6 +73,19 @@ def name_uniquely(instruction: Instruction) -> Instruction:
     scope = unordered[-1].get_name_scope().partition("/")[0]
     place = f" in {scope}" if scope and not _AUTOMATIC_SCOPE.fullmatch(scope) else ""
     return instruction._replace(name=f"{GENERATED}{use}{place}")
+
+
+def ignoring_name_scope(is_asked: bool) -> contextlib.AbstractContextManager[None]:
+    """The scope is part of the names that `name_uniquely` makes up, and may differ between ranks."""
+    return _at_top_scope() if is_asked and not tf.executing_eagerly() else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _at_top_scope() -> Iterator[None]:
+    with contextlib.ExitStack() as scopes:
+        for graph in _compat.enclosing_graphs():
+            scopes.enter_context(graph.name_scope(None))
+        yield
 
 
 def in_graph(instruction: Instruction, inputs: list[Any]) -> list[Any]:

@@ -8,6 +8,7 @@ from halay._api.compression import Compressor, NoneCompressor
 from halay._api.gradient_options import check_reduction, weights_of
 from halay._request import ReduceOp
 from halay._runtime.process_sets import ProcessSet, global_process_set
+from halay.tensorflow._forward import ignoring_name_scope
 from halay.tensorflow._gradients import GradientReducer
 
 
@@ -97,8 +98,10 @@ class _DistributedTape(tf.GradientTape):
         use_generic_names: bool = False,
         unconnected_gradients: Any = tf.UnconnectedGradients.NONE,
     ) -> Any:
-        """Gradients always pair by position, so `use_generic_names` changes nothing."""
-        return self._reduce(self._plain.gradient(target, sources, output_gradients, unconnected_gradients), sources)
+        """Gradients always pair by position. `use_generic_names` is what `ignore_name_scope` is to a collective."""
+        grads = self._plain.gradient(target, sources, output_gradients, unconnected_gradients)
+        with ignoring_name_scope(use_generic_names):
+            return self._reduce(grads, sources)
 
     def jacobian(self, target: Any, sources: Any, *arguments: Any, **keywords: Any) -> Any:
         return self._reduce(self._plain.jacobian(target, sources, *arguments, **keywords), sources)
@@ -107,7 +110,7 @@ class _DistributedTape(tf.GradientTape):
         self, target: Any, sources: Any, output_gradients: Any = None, use_generic_names: bool = False
     ) -> tuple[list[tuple[Any, Any]], list[tuple[Any, Any]]]:
         """(source, gradient) pairs: those of the local sources, and those of the others."""
-        pairs = list(zip(sources, self.gradient(target, sources, output_gradients), strict=True))
+        pairs = list(zip(sources, self.gradient(target, sources, output_gradients, use_generic_names), strict=True))
         is_local = self._reducer.is_local
         return [pair for pair in pairs if is_local(pair[0])], [pair for pair in pairs if not is_local(pair[0])]
 
