@@ -42,7 +42,7 @@ output:
 example:
   horovodrun -np 2 python train.py --epochs 3
 
-docs/commands.md has all flags, with the time limits and Horovod's others.
+docs/commands.md, in Halay's source, has the time limits and all other flags.
 """
 
 
