@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from halay._auto.lockstep import lockstep
+from halay._request import divide_rows
 
 
 class Share(NamedTuple):
@@ -22,6 +23,5 @@ class Share(NamedTuple):
 
 
 def own_share(rows: int) -> Share:
-    """The first ranks take the remainder, as in a reducescatter."""
-    each, remainder = divmod(rows, lockstep.size)
-    return Share(rows, lockstep.rank * each + min(lockstep.rank, remainder), each + (lockstep.rank < remainder))
+    counts = divide_rows(rows, lockstep.size)
+    return Share(rows, sum(counts[: lockstep.rank]), counts[lockstep.rank])

@@ -2,7 +2,7 @@
 
 import contextlib
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from torch.optim import Optimizer
@@ -14,12 +14,16 @@ def with_inner(optimizer: Optimizer) -> list[Optimizer]:
     for outer in found:
         for name, value in vars(outer).items():
             if name not in ("state", "param_groups"):
-                for item in (
-                    value if type(value) in (list, tuple) else value.values() if type(value) is dict else [value]
-                ):
+                for item in _items(value):
                     if isinstance(item, Optimizer) and item not in found:
                         found.append(item)
     return found
+
+
+def _items(value: Any) -> Iterable[Any]:
+    if type(value) is dict:
+        return value.values()
+    return value if type(value) in (list, tuple) else [value]
 
 
 def state_of(optimizer: Optimizer) -> dict[Any, Any]:
@@ -40,7 +44,7 @@ def keeping_groups(optimizers: Sequence[Optimizer]) -> Iterator[None]:
     yield
     innermost = {id(state): optimizer for state, optimizer in zip(states, optimizers, strict=True)}
     for state, optimizer in zip(states, optimizers, strict=True):
-        if (inner := innermost[id(state)]) is not optimizer and optimizer.state is not inner.state:
+        if (inner := innermost[id(state)]) is not optimizer:
             optimizer.state = inner.state
     for optimizer, groups in reversed(before):
         if not all(map(operator.is_, optimizer.param_groups, groups)):

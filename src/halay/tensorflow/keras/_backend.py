@@ -81,7 +81,7 @@ class _TfKeras(_TensorFlow):
         return not tf.compat.v1.executing_eagerly_outside_functions()
 
     def result(self, tensor: Any) -> Any:
-        is_session = not tf.compat.v1.executing_eagerly_outside_functions() and not tf.inside_function()
+        is_session = self.is_in_session() and not tf.inside_function()
         return tf.compat.v1.keras.backend.get_session().run(tensor) if is_session else tensor
 
     def read(self, value: Any) -> Any:
