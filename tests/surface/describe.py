@@ -6,6 +6,7 @@ import inspect
 import textwrap
 
 import halay.numpy as hvd
+from halay._request import ReduceOp
 
 _SPELLINGS = {id(hvd.global_process_set): "global_process_set", id(hvd.Compression.none): "Compression.none"}
 # Their members are listed with them, and not again with each subclass.
@@ -46,7 +47,7 @@ def _parameters(value, skipped=0):
 
 
 def _spell(default):
-    if isinstance(default, type(hvd.Sum)):
+    if isinstance(default, ReduceOp):
         return _Spelt(default.name)
     return _Spelt(_SPELLINGS[id(default)]) if id(default) in _SPELLINGS else default
 

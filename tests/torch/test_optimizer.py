@@ -11,7 +11,7 @@ import halay.torch as hvd
 from tests.torch.training import assert_values, compare, descend, leaf, mlp, random
 
 pytestmark = pytest.mark.ranks(2)
-each_linear_op = pytest.mark.parametrize("op", [hvd.Average, hvd.Sum], ids=lambda op: op.name)
+each_linear_op = pytest.mark.parametrize("op", [hvd.Average, hvd.Sum], ids=["Average", "Sum"])
 
 
 @pytest.mark.ranks(1, 2, 3)

@@ -15,7 +15,7 @@ from tests.torch.training import descend
 
 COUNT = 7
 WAYS = ("backward", "shuffled", "partial", "sparse", "skipped", "by hand", "retried", "given up", "joined")
-each_linear_op = pytest.mark.parametrize("op", [hvd.Average, hvd.Sum], ids=lambda op: op.name)
+each_linear_op = pytest.mark.parametrize("op", [hvd.Average, hvd.Sum], ids=["Average", "Sum"])
 
 
 def draw(dice, way):

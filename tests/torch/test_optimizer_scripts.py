@@ -11,7 +11,7 @@ import halay.torch as hvd
 from tests.torch.training import assert_values, compare, counting_reductions, descend, leaf, mlp, random, sgd
 
 pytestmark = pytest.mark.ranks(2)
-each_linear_op = pytest.mark.parametrize("op", [hvd.Average, hvd.Sum], ids=lambda op: op.name)
+each_linear_op = pytest.mark.parametrize("op", [hvd.Average, hvd.Sum], ids=["Average", "Sum"])
 
 
 @pytest.mark.parametrize("is_made_first", [True, False])

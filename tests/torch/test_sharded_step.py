@@ -16,7 +16,7 @@ from tests.torch import training
 from tests.torch.training import assert_same_on_all_ranks, assert_values, descend, leaf, mlp, random, seeded
 
 pytestmark = pytest.mark.ranks(3)
-each_linear_op = pytest.mark.parametrize("op", [hvd.Average, hvd.Sum], ids=lambda op: op.name)
+each_linear_op = pytest.mark.parametrize("op", [hvd.Average, hvd.Sum], ids=["Average", "Sum"])
 compare = functools.partial(training.compare, shard=True)
 adam = functools.partial(optim.AdamW, lr=0.02)
 

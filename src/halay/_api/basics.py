@@ -22,12 +22,13 @@ __all__ = [
     "remove_process_set", "rocm_built", "shutdown", "size", "start_timeline", "stop_timeline",
 ]  # fmt: skip
 
-Average = ReduceOp.Average
-Sum = ReduceOp.Sum
-Adasum = ReduceOp.Adasum
-Min = ReduceOp.Min
-Max = ReduceOp.Max
-Product = ReduceOp.Product
+# Plain numbers, as in Horovod: scripts save them, and neither YAML nor torch.load takes an enum.
+Average: int = ReduceOp.Average.value
+Sum: int = ReduceOp.Sum.value
+Adasum: int = ReduceOp.Adasum.value
+Min: int = ReduceOp.Min.value
+Max: int = ReduceOp.Max.value
+Product: int = ReduceOp.Product.value
 
 
 def rank() -> int:
