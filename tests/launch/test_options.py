@@ -112,6 +112,11 @@ def test_network_flags_become_the_ranks_variables():
     assert "--mpi" in job_for("-np 1 x", HOROVOD_CPU_OPERATIONS="MPI")[1][0]
 
 
+def test_repeated_interfaces_add_up():
+    job, _ = job_for("-np 1 --network-interface eth0 --network-interfaces ib0,ib1 --network-interface=eth1 x")
+    assert job.environment["HOROVOD_GLOO_IFACE"] == "eth0,ib0,ib1,eth1"
+
+
 def test_tuning_flags_reach_the_buckets():
     job, notices = job_for("-np 1 --fusion-threshold-mb 2 --autotune --autotune-log-file log.csv x")
     assert (read_bucket_limit(job.environment), notices) == (2 << 20, [])

@@ -44,6 +44,7 @@ _HOST_FLAGS = {
 def main(arguments: list[str]) -> int:
     parser = make_parser()
     options = parser.parse_args(arguments)
+    options.network_interface = ",".join(options.network_interface)
     flags = [
         word for key, flag in _HOST_FLAGS.items() if (value := getattr(options, key)) for word in (flag, str(value))
     ]
@@ -180,7 +181,7 @@ def make_parser() -> Parser:
     group.add_argument("--hostfile", metavar="FILE", help="the same from a file")
     group.add_argument("-p", "--ssh-port", metavar="N", help="port of the SSH servers")
     group.add_argument("-i", "--ssh-identity-file", metavar="FILE", help="private key to log in with")
-    group.add_argument("--network-interface", metavar="LIST", help="use these interfaces")
+    group.add_argument("--network-interface", action="append", default=[], metavar="LIST", help="use these interfaces")
     group = parser.add_argument_group("for how long")
     add("--repeats", "N", at_least(1), "7", "turns for each contestant and size")
     add("--turn-seconds", "S", _seconds, "0.2", "about how long a turn is timed")

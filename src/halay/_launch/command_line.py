@@ -24,7 +24,10 @@ def parse(arguments: list[str]) -> tuple[Choices, list[str]]:
             break
         name, attached = _identify(word)
         flag = _BY_NAME[name]
-        choices[flag.key] = choose(flag.key, name, _take_value(flag, name, attached, words))
+        value = _take_value(flag, name, attached, words)
+        if flag.key == "--network-interfaces" and flag.key in choices:  # The one flag of Horovod's that adds up.
+            value = f"{choices[flag.key].value},{value}"
+        choices[flag.key] = choose(flag.key, name, value)
     return choices, words
 
 
