@@ -225,11 +225,12 @@ def read_bucket_limit(environment: Mapping[str, str] = os.environ) -> int:
 
 
 def read_checkpointing(environment: Mapping[str, str] = os.environ) -> Checkpointing | None:
-    seconds = _seconds(environment, "HALAY_CHECKPOINT_SECONDS", _CHECKPOINT_SECONDS)
+    text = environment.get("HALAY_CHECKPOINT_SECONDS", "").strip()
+    seconds = _number(text) if text else _CHECKPOINT_SECONDS
+    if not 0 <= seconds < math.inf:
+        raise ValueError(f"HALAY_CHECKPOINT_SECONDS is {text!r}. Give a number of seconds, or 0 for every commit.")
     folder = environment.get("HALAY_CHECKPOINT_DIR")
-    return (
-        Checkpointing(Path(folder).expanduser().absolute(), 0.0 if seconds == math.inf else seconds) if folder else None
-    )
+    return Checkpointing(Path(folder).expanduser().absolute(), seconds) if folder else None
 
 
 def usable_cores(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
@@ -361,10 +362,13 @@ def _seconds(environment: Mapping[str, str], name: str, default: float) -> float
     text = environment.get(name, "").strip()
     if not text:
         return default
-    try:
-        seconds = float(text)
-    except ValueError:
-        seconds = math.nan
-    if not seconds >= 0:
+    if not (seconds := _number(text)) >= 0:
         raise ValueError(f"{name} is {text!r}. Set it to a number of seconds, or to 0 for no limit.")
     return seconds or math.inf
+
+
+def _number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 import halay.numpy as hvd
+from halay._config import read_checkpointing
 from halay._elastic import checkpoint_file, checkpoints, loop, packing
 from halay._elastic.checkpoint_folder import KEPT, Folder
 from halay.numpy.elastic import ObjectState, State
@@ -290,3 +291,9 @@ def test_a_state_that_saves_by_itself_must_say_what(tmp_path):
         with new_job(tmp_path):
             assert count(state := Exported(), end) == began
     assert state.weights.tolist() == [6] * 3
+
+
+@pytest.mark.parametrize("text", ["inf", "nan", "-1", "soon"])
+def test_an_interval_that_is_no_number_of_seconds_is_refused(text):
+    with pytest.raises(ValueError, match="HALAY_CHECKPOINT_SECONDS.*0 for every commit"):
+        read_checkpointing({"HALAY_CHECKPOINT_SECONDS": text})
