@@ -2,12 +2,19 @@
 
 import os
 import sys
+import tarfile
 import zipfile
 
 import pytest
 
 from tests.install.venvs import attempt, output
 from tests.pool import ROOT
+
+
+def test_the_sdist_has_what_its_readme_points_to(sdist):
+    with tarfile.open(sdist) as archive:
+        names = {name.partition("/")[2] for name in archive.getnames()}
+    assert {"examples/torch_digits.py", "docs/commands.md", "CONTRIBUTING.md"} <= names
 
 
 def test_one_wheel_serves_every_python(wheel):
