@@ -1,3 +1,6 @@
+import copy
+import pickle
+
 import numpy as np
 import pytest
 
@@ -48,3 +51,20 @@ def test_fit_and_load(tmp_path):
     assert_same(fit_ranks(None, model=hvd.load_model(path)), fit_alone(None, model=expected))
     with pytest.raises(ValueError, match="cannot be fused"):
         synchronised(fused=True)
+
+
+@on(*ON_TENSORFLOW)
+def test_a_model_is_copied_and_opens_without_halay(tmp_path):
+    class SyncBatchNormalization(keras.layers.BatchNormalization):
+        pass
+
+    model = keras.Sequential([keras.Input((2,)), synchronised(momentum=0.5)])
+    model(np.full((3, 2), 2.0), training=True)
+    model.save(path := str(tmp_path / f"{hvd.rank()}.keras"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delitem(keras.utils.get_custom_objects(), "Halay>SyncBatchNormalization")
+        plain = keras.models.load_model(path, custom_objects={"Halay>SyncBatchNormalization": SyncBatchNormalization})
+    copies = [plain, copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
+    assert [type(each.layers[0]) for each in copies] == [SyncBatchNormalization, *[type(model.layers[0])] * 2]
+    for each in copies:
+        np.testing.assert_array_equal(each.layers[0].moving_mean, [1, 1])

@@ -9,8 +9,11 @@ from halay.tensorflow._collectives import allreduce
 from halay.tensorflow.keras._backend import IS_TF_KERAS, keras
 
 
+@keras.utils.register_keras_serializable("Halay")  # Or a copy of a model would get tf_keras's layer of this name.
 class SyncBatchNormalization(MomentsHook, keras.layers.BatchNormalization):
     """Batch normalisation that trains on the statistics of all the ranks' batches, which may differ in size."""
+
+    __module__ = "halay.tensorflow"  # Saved models record it.
 
     def __init__(self, fused: bool = False, **kwargs: Any) -> None:
         if fused or fused is None:
