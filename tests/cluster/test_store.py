@@ -1,22 +1,29 @@
 import json
+import os
 import shutil
+import subprocess
+import sys
 from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
-from halay._cluster import access, files, images, operations, store
+from halay._cluster import access, files, images, jobs, operations, store
 from halay._cluster.errors import ClusterError, NotFoundError
+from halay._cluster.kubernetes.kubeconfig import Target, find_target
 from halay._cluster.model import Cluster, Image, Mount, Node, NodeState, Phase, Spec, State, Status
+from halay._cluster.node import job
 from halay._cluster.request import Request
 from tests.launch.jobs import DEADLINE_SECONDS
+
+FIXTURES = Path(__file__).with_name("fixtures")
 
 
 @pytest.fixture
 def stored(tmp_path, monkeypatch):
     """A HALAY_HOME as format 1 has it."""
     monkeypatch.setenv("HALAY_HOME", str(tmp_path / "home"))
-    return shutil.copytree(Path(__file__).with_name("fixtures") / "format1", tmp_path / "home")
+    return shutil.copytree(FIXTURES / "format1", tmp_path / "home")
 
 
 def test_format_1_opens_whole(stored):
@@ -32,6 +39,37 @@ def test_format_1_opens_whole(stored):
     assert store.read("tthvd") == Cluster(spec, "5f0c2a9e41d7b368", "2026-12-29T13:30:41+00:00", Phase.ON, details)
     assert operations.show("tthvd").state is State.STOPPED
     assert images.list_images()[:2] == [image, Image("node", "kubernetes", "registry.example/node:1", ["deepspeed"])]
+
+
+def test_format_1_finds_its_kubernetes_at_a_new_address(stored, tmp_path, monkeypatch):
+    (stored / "clusters/far").mkdir()
+    shutil.copy(FIXTURES / "format1-kubernetes.json", stored / "clusters/far/cluster.json")
+    config = {
+        "contexts": [{"name": "lab", "context": {"cluster": "it"}}],
+        "clusters": [{"name": "it", "cluster": {"server": "https://new.test", "certificate-authority-data": "Q0E="}}],
+    }
+    (path := tmp_path / "config").write_text(json.dumps(config))
+    monkeypatch.setenv("KUBECONFIG", str(path))
+    cluster = store.read("far")
+    target = find_target(cluster.spec, cluster.details)
+    assert target[:4] == ((str(path),), "lab", "team", "https://new.test")
+    assert cluster.details == Target(("/srv/kube/config",), "", "", "https://old.test:6443", target.authority).details()
+
+
+def test_the_last_job_of_format_1_is_shown_and_a_later_format_refused(stored, tmp_path, monkeypatch):
+    record = shutil.copytree(FIXTURES / "format1-job", tmp_path / ".halay-job") / "job.json"
+
+    def on_node():
+        command = [sys.executable, job.__file__, "show"]
+        return subprocess.run(command, env=os.environ | {"HOME": str(tmp_path)}, capture_output=True, text=True)
+
+    monkeypatch.setattr(access, "call", lambda *_, **__: json.loads(on_node().stdout))
+    found = jobs.show_job("tthvd")
+    assert (found.command, found.state, found.exit_code) == ("horovodrun -np 2 python train.py", "Failed", 3)
+    assert (found.seconds, found.log) == (4.5, "950 images/s\n")
+    assert found.throughput == [jobs.Series("images/s", [(2, 950)])]
+    record.write_text(record.read_text().replace('"format": 1', '"format": 2'))
+    assert "Use a newer Halay" in on_node().stderr
 
 
 @pytest.mark.parametrize(

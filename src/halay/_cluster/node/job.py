@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 FOLDER = Path(os.path.expanduser("~/.halay-job"))
+_FORMAT = 1  # Of the whole folder, which outlives a stop of the cluster and so an upgrade.
 _LOG_BYTES = 256 << 10
 _LAST_SAMPLE_SECONDS = 20
 _ACTIVE = ("Running", "Stopping")
@@ -36,7 +37,7 @@ def save(record: dict[str, Any]) -> None:
 def keep(command: str, started: int) -> None:
     """`started` is closed once the job can be shown and stopped."""
     began = time.monotonic()
-    record = {"id": os.urandom(8).hex(), "command": command, "keeper": os.getpid(), "began": began}
+    record = {"format": _FORMAT, "id": os.urandom(8).hex(), "command": command, "keeper": os.getpid(), "began": began}
     save(record)
     (FOLDER / "job.draft").write_text(json.dumps(record) + " " * 200)
     with open(FOLDER / "log", "ab") as log:
@@ -78,6 +79,8 @@ def read_record() -> dict[str, Any] | None:
         record: dict[str, Any] = json.loads((FOLDER / "job.json").read_text())
     except (FileNotFoundError, ValueError):  # A machine that lost power may have left it empty.
         return None
+    if (found := record.pop("format")) > _FORMAT:
+        sys.exit(f"{FOLDER} has format {found}, and this Halay reads up to {_FORMAT}. Use a newer Halay.")
     record.update(exit_code=None, seconds=0.0, ranks=[], throughput=[])
     with contextlib.suppress(FileNotFoundError, ValueError):
         record.update(json.loads((FOLDER / "watch.json").read_text()))
