@@ -133,7 +133,7 @@ def signalled_once(is_handled_at_once):
     adapter.doubts = lambda *_: (functools.partial(next, answers),)
     before = signal.signal(signal.SIGUSR1, handler)
     try:
-        yield Reductions(Blocking(adapter))
+        yield Reductions(Blocking(adapter), __name__)
     finally:
         signal.signal(signal.SIGUSR1, before)
 

@@ -1,7 +1,10 @@
 """Files as the first release wrote them. Never write them again: a new format gets a new fixture."""
 
 import dataclasses
+import importlib
 import json
+import operator
+import pickle
 import shutil
 import subprocess
 import sys
@@ -95,6 +98,15 @@ def test_pytorchs_state_dicts(shard):
     sampler = hvd.elastic.ElasticSampler(range(12), seed=7)
     sampler.load_state_dict(saved["sampler"])
     assert (sampler.epoch, sampler.remaining_indices) == (2, saved["remaining"])
+
+
+def test_pickles_find_compressors_and_collectives():
+    saved = pickle.loads((FIXTURES / "names.pickle").read_bytes())
+    assert {name.partition(".")[0] for name in saved} == {"numpy", "torch", "tensorflow", "jax"}
+    for name, value in saved.items():
+        binding, _, rest = name.partition(".")
+        present = operator.attrgetter(rest)(importlib.import_module(f"halay.{binding}"))
+        assert value == present if callable(present) else (type(value), vars(value)) == (type(present), vars(present))
 
 
 def test_a_config_file_with_every_key():

@@ -1,10 +1,13 @@
 """The modules, names, parameters and members are those of docs/api.md, no more and no fewer."""
 
+import copy
 import importlib
 import inspect
+import pickle
 import subprocess
 import sys
 
+import cloudpickle
 import pytest
 
 import halay.numpy as hvd
@@ -48,6 +51,10 @@ def check(name):
     visible = {each for each in vars(module) if not each.startswith("_") and f"{name}.{each}" not in MODULES + LEFT_OUT}
     assert visible <= own | borrowed
     assert describe(module, own, results_of(module)) == API.get(name, set())
+    for each in own:
+        if callable(value := getattr(module, each)):
+            copies = copy.deepcopy(value), pickle.loads(pickle.dumps(value)), pickle.loads(cloudpickle.dumps(value))
+            assert copies == (value,) * 3, each
     for each in borrowed:
         value = getattr(module, each)
         assert inspect.ismodule(value) or value is getattr(importlib.import_module(source), each)
@@ -89,7 +96,8 @@ def test_a_module_that_is_left_out_says_so(name):
 
 
 def test_ops_and_errors_are_what_horovods_scripts_expect():
-    assert [hvd.Average, hvd.Sum, hvd.Adasum, hvd.Min, hvd.Max, hvd.Product] == [0, 1, 2, 3, 4, 5]
+    ops = [hvd.Average, hvd.Sum, hvd.Adasum, hvd.Min, hvd.Max, hvd.Product]
+    assert ops == [0, 1, 2, 3, 4, 5] and set(map(type, ops)) == {int}
     assert issubclass(hvd.MismatchError, hvd.HorovodInternalError)
     assert issubclass(hvd.HorovodInternalError, RuntimeError)
 

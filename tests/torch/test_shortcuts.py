@@ -25,7 +25,7 @@ def test_only_plain_tensors_take_the_shortcut(has_exchange_api):
     with pytest.MonkeyPatch.context() as patch:
         if not has_exchange_api:
             patch.delattr(torch.Tensor, "__dlpack_c_exchange_api__", raising=False)
-        allreduce = Reductions(Blocking(adapter)).allreduce
+        allreduce = Reductions(Blocking(adapter), __name__).allreduce
     real = torch.arange(4.0).reshape(2, 2)
     both = torch.complex(real, real + 1)
     frozen = torch.nn.Parameter(real, requires_grad=False)

@@ -80,3 +80,19 @@ class Blocking(Generic[T]):
             tensor = self.adapter.stage(tensor)
             address = self.adapter.address(tensor)
         return tensor, cast(Memory, address)
+
+
+class Group(Generic[T]):
+    """Some of a binding's public calls, which are its methods.
+
+    Scripts copy and pickle them as they would functions. So it goes by its name in the binding: `_` and its class's.
+    """
+
+    def __init__(self, blocking: Blocking[T], binding: str) -> None:
+        self.__module__ = binding
+        self._blocking = blocking
+        self._adapter = blocking.adapter
+        self._shortcut = blocking.shortcut
+
+    def __reduce__(self) -> str:
+        return f"_{type(self).__name__.lower()}"

@@ -3,10 +3,10 @@
 import functools
 import operator
 from collections.abc import Callable, Hashable
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 from halay._api.adapter import Adapter, T
-from halay._api.blocking import Blocking
+from halay._api.blocking import Group
 from halay._api.handles import Handle
 from halay._api.operands import has_shared_elements
 from halay._engine.engine import Engine
@@ -17,11 +17,7 @@ from halay._runtime.process_sets import ProcessSet, engine_of, global_process_se
 R = TypeVar("R")
 
 
-class Messages(Generic[T]):
-    def __init__(self, blocking: Blocking[T]) -> None:
-        self._blocking = blocking
-        self._adapter = blocking.adapter
-
+class Messages(Group[T]):
     def send(self, tensor: T, dst: int, tag: int = 0, process_set: ProcessSet = global_process_set) -> None:
         """Send `tensor` to the job's rank `dst`, and wait until that rank has taken it."""
         engine = engine_of(process_set)

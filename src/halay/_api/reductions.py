@@ -2,11 +2,10 @@
 
 from collections.abc import Callable, Iterable
 from operator import itemgetter
-from typing import Generic
 
 from halay._api import calls
 from halay._api.adapter import T
-from halay._api.blocking import Blocking
+from halay._api.blocking import Group
 from halay._api.compression import Compressor, NoneCompressor
 from halay._api.handles import Handle
 from halay._api.shortcuts import ALLREDUCE, ALLREDUCE_IN_PLACE, REDUCESCATTER
@@ -18,12 +17,7 @@ _first = itemgetter(0)
 _AVERAGE = ReduceOp.Average  # Looking it up in the enum takes longer.
 
 
-class Reductions(Generic[T]):
-    def __init__(self, blocking: Blocking[T]) -> None:
-        self._blocking = blocking
-        self._adapter = blocking.adapter
-        self._shortcut = blocking.shortcut
-
+class Reductions(Group[T]):
     def allreduce(
         self,
         tensor: T,

@@ -1,11 +1,11 @@
 """The collectives in which only one rank gives or gets the whole. A binding exports an instance's methods."""
 
 from operator import itemgetter
-from typing import Any, Generic
+from typing import Any
 
 from halay._api import calls
 from halay._api.adapter import T
-from halay._api.blocking import Blocking
+from halay._api.blocking import Group
 from halay._api.handles import Handle
 from halay._request import ReduceOp
 from halay._runtime.process_sets import ProcessSet, global_process_set
@@ -13,12 +13,8 @@ from halay._runtime.process_sets import ProcessSet, global_process_set
 _first = itemgetter(0)
 
 
-class Rooted(Generic[T]):
+class Rooted(Group[T]):
     """`root_rank` is a rank of the job, not a position in the set."""
-
-    def __init__(self, blocking: Blocking[T]) -> None:
-        self._blocking = blocking
-        self._adapter = blocking.adapter
 
     def gather(
         self, tensor: T, root_rank: int, name: str | None = None, process_set: ProcessSet = global_process_set

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 from operator import itemgetter
-from typing import Any, Generic
+from typing import Any
 
 from halay._api import calls
 from halay._api.adapter import T
-from halay._api.blocking import Blocking
+from halay._api.blocking import Group
 from halay._api.handles import Handle
 from halay._api.shortcuts import ALLGATHER, ALLTOALL, BROADCAST, BROADCAST_IN_PLACE
 from halay._request import Kind
@@ -15,12 +15,7 @@ from halay._runtime.process_sets import ProcessSet, engine_of, global_process_se
 _first = itemgetter(0)
 
 
-class Transfers(Generic[T]):
-    def __init__(self, blocking: Blocking[T]) -> None:
-        self._blocking = blocking
-        self._adapter = blocking.adapter
-        self._shortcut = blocking.shortcut
-
+class Transfers(Group[T]):
     def allgather(self, tensor: T, name: str | None = None, process_set: ProcessSet = global_process_set) -> T:
         """Return the ranks' tensors joined along the first dimension, which may differ between them."""
         output = self._shortcut(engine_of(process_set), process_set, ALLGATHER, tensor, name, 0, 1.0, 1.0)

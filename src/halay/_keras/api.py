@@ -13,42 +13,47 @@ from halay._request import ReduceOp
 from halay._runtime.process_sets import ProcessSet, global_process_set
 
 
+def distribute(
+    backend: Backend,
+    optimizer: Any,
+    reduction: Reduction,
+    passes: int = 1,
+    averages_passes: bool = False,
+    scales_local: bool = True,
+) -> Any:
+    if reduction.op == ReduceOp.Adasum:
+        raise ValueError(
+            "A Keras optimizer cannot use hvd.Adasum, as in Horovod. Its op must be hvd.Average or hvd.Sum. "
+            "In a loop of your own, pass op=hvd.Adasum to DistributedGradientTape or grouped_allreduce."
+        )
+    if reduction.op not in (ReduceOp.Average, ReduceOp.Sum):
+        raise ValueError("A Keras optimizer's op must be hvd.Average or hvd.Sum.")
+    options = Options(backend, reduction, check_passes(passes), averages_passes, scales_local)
+    if isinstance(optimizer, str | dict):
+        optimizer = backend.keras.optimizers.get(optimizer)
+    if not isinstance(optimizer, backend.optimizer_types):
+        kind, ours = type(optimizer), backend.optimizer_types[0].__module__.partition(".")[0]
+        raise ValueError(
+            f"DistributedOptimizer needs an optimizer of {ours}, not {kind.__module__}.{kind.__name__}. "
+            "Set TF_USE_LEGACY_KERAS=1 for those of tf_keras, and leave it unset for those of Keras 3."
+        )
+    if state_of(innermost(optimizer)):
+        optimizer = _plain_copy(optimizer)
+    inner = innermost(optimizer)
+    backend.hook(inner, options)
+    if inner is not optimizer:
+        vars(optimizer)["register_local_var"] = inner.register_local_var
+    return optimizer
+
+
 class Api:
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, binding: str) -> None:
+        self.__module__ = binding
         self._backend = backend
 
-    def distribute(
-        self,
-        optimizer: Any,
-        reduction: Reduction,
-        passes: int = 1,
-        averages_passes: bool = False,
-        scales_local: bool = True,
-    ) -> Any:
-        backend = self._backend
-        if reduction.op == ReduceOp.Adasum:
-            raise ValueError(
-                "A Keras optimizer cannot use hvd.Adasum, as in Horovod. Its op must be hvd.Average or hvd.Sum. "
-                "In a loop of your own, pass op=hvd.Adasum to DistributedGradientTape or grouped_allreduce."
-            )
-        if reduction.op not in (ReduceOp.Average, ReduceOp.Sum):
-            raise ValueError("A Keras optimizer's op must be hvd.Average or hvd.Sum.")
-        options = Options(backend, reduction, check_passes(passes), averages_passes, scales_local)
-        if isinstance(optimizer, str | dict):
-            optimizer = backend.keras.optimizers.get(optimizer)
-        if not isinstance(optimizer, backend.optimizer_types):
-            kind, ours = type(optimizer), backend.optimizer_types[0].__module__.partition(".")[0]
-            raise ValueError(
-                f"DistributedOptimizer needs an optimizer of {ours}, not {kind.__module__}.{kind.__name__}. "
-                "Set TF_USE_LEGACY_KERAS=1 for those of tf_keras, and leave it unset for those of Keras 3."
-            )
-        if state_of(innermost(optimizer)):
-            optimizer = _plain_copy(optimizer)
-        inner = innermost(optimizer)
-        backend.hook(inner, options)
-        if inner is not optimizer:
-            vars(optimizer)["register_local_var"] = inner.register_local_var
-        return optimizer
+    def __reduce__(self) -> str:
+        """Its name in the binding, so that its methods are copied and pickled as functions are."""
+        return "_api"
 
     def PartialDistributedOptimizer(
         self,
@@ -71,7 +76,7 @@ class Api:
         """
         reduction = check_reduction(op, gradient_predivide_factor, compression, sparse_as_dense, process_set, 0, groups)
         weights = weights_of(local_layers)
-        optimizer = self.distribute(optimizer, reduction, scales_local=scale_local_gradients)
+        optimizer = distribute(self._backend, optimizer, reduction, scales_local=scale_local_gradients)
         for weight in weights:
             optimizer.register_local_var(weight)
         return optimizer
@@ -91,12 +96,12 @@ class Api:
         reduction = check_reduction(ReduceOp.Average, 1.0, compression, False, global_process_set)
         objects = {kind.__name__: kind for kind in custom_optimizers or ()}
         if layer := getattr(self._backend.collectives, "SyncBatchNormalization", None):
-            objects[layer.__name__] = layer
+            objects[layer.__name__] = layer  # As Horovod's files name it.
         model = self._backend.keras.models.load_model(filepath, custom_objects=objects | (custom_objects or {}))
         restore_optimizer(model, filepath)
         for optimizer in optimizers_of(model, self._backend):
             if not state_of(innermost(optimizer)):
-                self.distribute(optimizer, reduction)
+                distribute(self._backend, optimizer, reduction)
         return model
 
     def allreduce(

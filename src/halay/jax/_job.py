@@ -19,11 +19,12 @@ from halay.jax._order import name_or_default, synchronize
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 _FAILURES = (HorovodInternalError, jax.errors.JaxRuntimeError)
+_LOOKS = ("__name__", "__qualname__", "__doc__")  # Not the module, in which pickle looks for a function.
 _traced_for: list[tuple[int, int]] = []
 
 
 def _in_order(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    @functools.wraps(function)
+    @functools.wraps(function, _LOOKS)
     def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
         synchronize()
         return function(*args, **kwargs)
@@ -31,7 +32,7 @@ def _in_order(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _
     return call
 
 
-@functools.wraps(basics.init)
+@functools.wraps(basics.init, _LOOKS)
 def init(*args: Any, **kwargs: Any) -> None:
     synchronize()
     basics.init(*args, **kwargs)

@@ -26,7 +26,7 @@ else:
 if _backend.backend.collectives.__name__ == "halay.jax":  # These must wait for the computations in flight.
     from halay.jax import add_process_set, barrier, init, join, remove_process_set, shutdown
 
-_api = _Api(_backend.backend)
+_api = _Api(_backend.backend, __name__)
 PartialDistributedOptimizer = _api.PartialDistributedOptimizer
 allgather = _api.allgather
 allreduce = _api.allreduce

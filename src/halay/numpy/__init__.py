@@ -33,7 +33,7 @@ __all__ = [
 
 _blocking = _Blocking(_ArrayAdapter())
 
-_reductions = _Reductions(_blocking)
+_reductions = _Reductions(_blocking, __name__)
 allreduce = _reductions.allreduce
 allreduce_ = _reductions.allreduce_
 allreduce_async = _reductions.allreduce_async
@@ -47,7 +47,7 @@ reducescatter_async = _reductions.reducescatter_async
 grouped_reducescatter = _reductions.grouped_reducescatter
 grouped_reducescatter_async = _reductions.grouped_reducescatter_async
 
-_transfers = _Transfers(_blocking)
+_transfers = _Transfers(_blocking, __name__)
 allgather = _transfers.allgather
 allgather_async = _transfers.allgather_async
 grouped_allgather = _transfers.grouped_allgather
@@ -59,7 +59,7 @@ broadcast_async_ = _transfers.broadcast_async_
 alltoall = _transfers.alltoall
 alltoall_async = _transfers.alltoall_async
 
-_rooted = _Rooted(_blocking)
+_rooted = _Rooted(_blocking, __name__)
 gather = _rooted.gather
 gather_async = _rooted.gather_async
 scatter = _rooted.scatter
@@ -67,7 +67,7 @@ scatter_async = _rooted.scatter_async
 reduce = _rooted.reduce
 reduce_async = _rooted.reduce_async
 
-_messages = _Messages(_blocking)
+_messages = _Messages(_blocking, __name__)
 send = _messages.send
 send_async = _messages.send_async
 recv = _messages.recv

@@ -41,7 +41,7 @@ __all__ = [
 
 _register_backend()  # `import torch` has, unless it is old or told not to load extensions.
 
-_reductions = _Reductions(_differentiable)
+_reductions = _Reductions(_differentiable, __name__)
 allreduce = _reductions.allreduce
 allreduce_ = _reductions.allreduce_
 allreduce_async = _reductions.allreduce_async
@@ -55,7 +55,7 @@ reducescatter_async = _reductions.reducescatter_async
 grouped_reducescatter = _reductions.grouped_reducescatter
 grouped_reducescatter_async = _reductions.grouped_reducescatter_async
 
-_transfers = _Transfers(_differentiable)
+_transfers = _Transfers(_differentiable, __name__)
 allgather = _transfers.allgather
 allgather_async = _transfers.allgather_async
 grouped_allgather = _transfers.grouped_allgather
@@ -67,7 +67,7 @@ broadcast_async_ = _transfers.broadcast_async_
 alltoall = _transfers.alltoall
 alltoall_async = _transfers.alltoall_async
 
-_rooted = _Rooted(_differentiable)
+_rooted = _Rooted(_differentiable, __name__)
 gather = _rooted.gather
 gather_async = _rooted.gather_async
 scatter = _rooted.scatter
@@ -75,7 +75,7 @@ scatter_async = _rooted.scatter_async
 reduce = _rooted.reduce
 reduce_async = _rooted.reduce_async
 
-_messages = _Messages(_differentiable)
+_messages = _Messages(_differentiable, __name__)
 send = _messages.send
 send_async = _messages.send_async
 recv = _messages.recv

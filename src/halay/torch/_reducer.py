@@ -35,7 +35,7 @@ _FURTHER = (
 )
 
 
-@functools.wraps(basics.join)
+@functools.wraps(basics.join, ("__doc__",))
 def join(device: int = -1) -> int:
     last = basics.join(device)
     # The ranks stopped at different points of their loops, and go on from the same one.

@@ -18,7 +18,7 @@ __all__ = [
     "size", "start_timeline", "stop_timeline",
 ]  # fmt: skip
 
-_api = _Api(_backend.backend)
+_api = _Api(_backend.backend, __name__)
 PartialDistributedOptimizer = _api.PartialDistributedOptimizer
 allgather = _api.allgather
 allreduce = _api.allreduce

@@ -2,7 +2,7 @@ from typing import Any
 
 from halay._api.compression import Compressor, NoneCompressor
 from halay._api.gradient_options import check_reduction
-from halay._keras.api import Api
+from halay._keras.api import distribute
 from halay._request import ReduceOp
 from halay._runtime.process_sets import ProcessSet, global_process_set
 from halay.tensorflow.keras._backend import backend
@@ -32,6 +32,6 @@ def DistributedOptimizer(
     reduction = check_reduction(
         op, gradient_predivide_factor, compression, sparse_as_dense, process_set, num_groups, groups
     )
-    return Api(backend).distribute(
-        optimizer, reduction, backward_passes_per_step, average_aggregated_gradients, scale_local_gradients
+    return distribute(
+        backend, optimizer, reduction, backward_passes_per_step, average_aggregated_gradients, scale_local_gradients
     )
