@@ -97,6 +97,22 @@ def test_a_new_timeline_replaces_an_old_one(tmp_path):
     assert len(json.loads(path.read_text())) == 1
 
 
+@pytest.mark.parametrize("old", ["", "\n", '[\n{"p', '[\n{"name": "process_name", "ph": "M", "pid": 0, "args": {'])
+def test_a_trace_that_was_cut_short_is_replaced(tmp_path, old):
+    (path := tmp_path / "t.json").write_text(old)
+    TraceFile(str(path), 9.0)
+    assert [event["name"] for event in json.loads(path.read_text())] == ["timeline"]
+
+
+@pytest.mark.parametrize("is_continued", [False, True])
+@pytest.mark.parametrize("other", [b"import torch\n", b'[{"label": 1}]', b"[train]\nrate = 1\n", b"PK\3\4\xff"])
+def test_any_other_file_is_kept(tmp_path, other, is_continued):
+    (path := tmp_path / "train.py").write_bytes(other)
+    with pytest.raises(ValueError, match=r"train\.py on .* is not a timeline"):
+        TraceFile(str(path), 9.0, is_continued)
+    assert path.read_bytes() == other
+
+
 def test_many_ranks_give_a_short_table():
     reports = {rank: Report(f"node{rank // 8}.test", Times(1.0, 1.0, 8.0, 0.0, 0.0), []) for rank in range(1000)}
     reports[617] = Report("slow.test", Times(9.0, 1.0, 0.0, 0.0, 0.0), [])

@@ -25,7 +25,7 @@ class TraceFile:
     def __init__(self, path: str, origin: float, is_continued: bool = False) -> None:
         """`origin` is the timeline's zero, in seconds since the epoch. A file that is continued keeps its own.
 
-        It raises ValueError if the file cannot be written.
+        It raises ValueError if the file cannot be written, or holds something else.
         """
         self._path, self.origin = path, origin
         self.has_failed = False
@@ -38,6 +38,11 @@ class TraceFile:
                 if is_shared := not is_continued and self._has_other_writers():
                     notice(f"another job is writing to {path}, so their calls will mix. Give each its own timeline.")
                 if not ((is_continued or is_shared) and self._read_origin()):
+                    if not self._is_replaceable():
+                        raise ValueError(
+                            f"{path} on {os.uname().nodename} is not a timeline, so it is not replaced by one. "
+                            "Give the timeline another name, or delete that file."
+                        )
                     header = {"ph": "M", "pid": 0, "name": "timeline", "args": {_ORIGIN: round(origin * 1e6)}}
                     os.ftruncate(self._file, 0)
                     self._write(b"[\n" + json.dumps(header).encode() + _END, 0)
@@ -89,6 +94,11 @@ class TraceFile:
         except (ValueError, LookupError, TypeError):
             return False
         return True
+
+    def _is_replaceable(self) -> bool:
+        """Empty, or a trace of Halay's or Horovod's. A flag that lacks its value takes the script for one."""
+        start = b"".join(os.pread(self._file, 1024, 0).split())
+        return b'[{"ph"'.startswith(start) or (start.startswith(b"[{") and b'"ph":' in start)
 
     def _has_other_writers(self) -> bool:
         try:
