@@ -105,17 +105,19 @@ class Ledger:
             f"{self._checking:.1f} s checking, {rest:.1f} s in the rest of the script."
         )
         if flag != "--shard":  # That is for a model which one rank could not train at all.
-            lines.append(self._verdict(total, rest))
+            lines.append(self._verdict(flag, total, rest))
         return "\n  ".join(lines)
 
-    def _verdict(self, total: float, rest: float) -> str:
+    def _verdict(self, flag: str, total: float, rest: float) -> str:
         alone = rest + self._sharing + self._saved
         if alone >= _WORTHWHILE_GAIN * total:
             return f"One rank alone would have taken about {alone:.1f} s, or {alone / total:.1f} times as long."
         if not self._split:
             advice = "No model call could be split."
         elif rest > self._sharing + self._waited:
-            advice = "Most of it is outside the model. If that is loading data and not starting up, try --split-data."
+            advice = "Most of it is outside the model."
+            if flag != "--split-data":
+                advice += " If that is loading data and not starting up, try --split-data."
         else:
             advice = "A larger batch gives each rank more to compute between two exchanges."
         return f"Distribution didn't pay: one rank alone would have taken about {alone:.1f} s. {advice}"

@@ -74,3 +74,20 @@ def test_each_rank_loads_its_share(size, samples, workers, tmp_path):
     assert "halay: A loop over a DataLoader trained nothing" in errors
     assert "the DataLoader of Samples" in errors
     assert "alone" not in errors.replace("one rank alone", "").replace("One rank alone", "")
+    assert "try --split-data" not in errors
+
+
+def test_a_short_last_batch_leaves_no_rank_a_single_row(tmp_path):
+    code = """
+import torch
+from torch.utils.data import DataLoader
+model, sizes = torch.nn.BatchNorm1d(3), []
+for samples in (2, 10, 11, 12):
+    for x in DataLoader(torch.arange(samples * 3.0).reshape(-1, 3), 8):
+        model(x).mean().backward()
+        sizes.append(len(x))
+print(sizes)
+"""
+    result = launch([*HALAY_RUN, "--split-data", "-np", "2", sys.executable, "-c", code], tmp_path)
+    assert "[2, 4, 2, 4, 3, 4, 2]" in result.stdout
+    assert "ran alone" not in result.stderr

@@ -69,6 +69,7 @@ class _Shares:
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         self._batches: Any = loader.batch_sampler
+        self._usual_rows = loader.batch_size or 0
         self._place = f"the next batch of {type(loader.dataset).__name__}"
         self.weights: collections.deque[float] = collections.deque()
         self.begins_whole = False
@@ -108,7 +109,7 @@ class _Shares:
             batch, is_whole = notes[0] if notes else own
             if batch is None:
                 return
-            if notes is None or is_whole or len(batch) < lockstep.size:
+            if notes is None or is_whole or self._is_too_small(len(batch)):
                 self.weights.append(1.0)
                 yield batch
             else:
@@ -116,6 +117,11 @@ class _Shares:
                 self.dealt += 1
                 self.weights.append(share.own * lockstep.size / share.rows)
                 yield share.take(batch)
+
+    def _is_too_small(self, rows: int) -> bool:
+        """A short batch must leave no rank with a single row, which batch norm refuses."""
+        self._usual_rows = max(self._usual_rows, rows)
+        return rows < lockstep.size * (2 if rows < self._usual_rows else 1)
 
 
 class _Batches:
