@@ -16,7 +16,8 @@ else:
             from halay._launch.function import run
 
             return run
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        advice = ". Import a binding, as in: import halay.torch as hvd" if name == "init" else ""
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}{advice}")
 
 
 del TYPE_CHECKING

@@ -14,7 +14,8 @@ else:
             from halay import run
 
             return run
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        advice = ". Import a binding, as in: import horovod.torch as hvd" if name == "init" else ""
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}{advice}")
 
 
 del TYPE_CHECKING

@@ -32,6 +32,8 @@ def test_version(arguments, capsys):
     [
         ([], "usage: halay"),
         (["walk"], "'walk' is not a command"),
+        (["-np", "2", "python", "x.py"], "put `run` first"),
+        (["x.py"], "put `run` first"),
         (["run"], "no command to run"),
         (["run", "--jsrun", "-np", "2", "x"], "--jsrun: "),
         (["run", "--config-file", "/no/such.yaml", "x"], "cannot read --config-file /no/such.yaml"),

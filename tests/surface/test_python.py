@@ -95,6 +95,12 @@ def test_a_module_that_is_left_out_says_so(name):
         importlib.import_module(name)
 
 
+@pytest.mark.parametrize("package", ["halay", "horovod"])
+def test_init_without_a_binding_names_one(package):
+    with pytest.raises(AttributeError, match=f"import {package}.torch as hvd"):
+        importlib.import_module(package).init()
+
+
 def test_ops_and_errors_are_what_horovods_scripts_expect():
     ops = [hvd.Average, hvd.Sum, hvd.Adasum, hvd.Min, hvd.Max, hvd.Product]
     assert ops == [0, 1, 2, 3, 4, 5] and set(map(type, ops)) == {int}

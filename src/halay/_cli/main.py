@@ -45,6 +45,9 @@ def main(arguments: list[str] | None = None) -> int:
         return print_result(_HELP)
     if name in ("-v", "--version"):
         return print_result(f"{VERSION}\n")
+    if name.startswith(("-", "python")) or name.endswith(".py"):
+        notice(f"{name!r} is not a command. To start a job, put `run` first: halay run -np 2 python train.py")
+        return 2
     if name not in COMMANDS:
         if name:
             notice(f"{name!r} is not a command.")
