@@ -40,17 +40,18 @@ def pytest_configure(config):
 
 
 def _jobs(metafunc, sizes):
-    """A test that runs everywhere runs on several hosts at its largest size, and at the others as a slow test."""
+    """Slow are jobs of over three ranks beside smaller ones, and on several hosts all but the largest of the rest."""
+    quick = [size for size in sizes if size <= 3] or sizes
     marker = metafunc.definition.get_closest_marker("transports")
     transports = (marker.args or _TRANSPORTS) if marker else [metafunc.config.getoption("transport")]
     for transport, size in itertools.product(transports, sizes):
         if transport == "memory":
-            yield pytest.param(size, transport, id=f"np{size}")
+            yield pytest.param(size, transport, id=f"np{size}", marks=[] if size in quick else [pytest.mark.slow])
         elif size == 1:
             if "memory" not in transports:
                 yield pytest.param(size, transport, id="np1", marks=pytest.mark.skip("one rank has one host"))
         else:
-            marks = [pytest.mark.slow] if size < max(sizes) and "memory" in transports else []
+            marks = [pytest.mark.slow] if size != max(quick) and "memory" in transports else []
             yield pytest.param(size, transport, id=f"np{size}-{transport}", marks=marks)
 
 

@@ -37,6 +37,7 @@ def test_the_gradient_is_the_adasum_of_the_gradients():
         hvd.sparse_allreduce_async(mine().to_sparse(), "sparse", hvd.Adasum)
 
 
+@pytest.mark.slow
 @on_device_path(3)
 @on_every_device
 @pytest.mark.transports("memory", "gloo")

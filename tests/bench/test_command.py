@@ -169,6 +169,7 @@ def test_names_the_peers_that_it_lacks(tmp_path):
     assert bench(tmp_path, "--sizes=4 --peers=gloo", environment=environment)[0].returncode == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [("None", "wrong result"), ("1 / 0", "ZeroDivisionError"), ("time.sleep(600)", "no answer in 5 s")],
@@ -187,6 +188,7 @@ def test_a_contestant_that_goes_wrong_gets_no_figure_at_any_size(tmp_path, fault
     assert names(results["allreduce"]) == {"copy"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda s: s.name)
 def test_nothing_outlives_an_interrupted_run(tmp_path, isolated, ending):
     scratch = tmp_path / "scratch"

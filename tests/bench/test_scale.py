@@ -13,6 +13,7 @@ from tests.bench.test_command import at_start_up, bench
 MIB = 1 << 20
 
 
+@pytest.mark.slow
 def test_memory_that_a_call_takes_and_gives_back_is_seen_and_the_tensor_is_not(tmp_path, monkeypatch):
     copying = (
         "import halay.numpy as hvd\n"

@@ -39,6 +39,7 @@ def test_without_autoloading_halays_binding_registers_it():
     assert subprocess.check_output([sys.executable, "-c", code], env=variables) == b"halay\n"
 
 
+@pytest.mark.slow
 def test_the_tutorial_under_torchrun(cluster):
     command = [*TORCHRUN, "--standalone", "--nproc-per-node=2", sys.executable, ROOT / "examples/torch_all_gather.py"]
     result = launch(cluster, *command, host="node1")

@@ -39,6 +39,7 @@ def test_deepspeed_zero(stage):
         assert_close(module.parameters(), reference())
 
 
+@pytest.mark.slow
 @in_their_job
 @pytest.mark.parametrize("gathers", [False, True], ids=["split", "gathered"])
 def test_megatrons_parallel_linear_layers(gathers):

@@ -50,6 +50,7 @@ def test_failed_create_leaves_nothing(site, tmp_path):
     wait_until(lambda: not site.keepers())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda each: each.name)
 def test_interrupted_create_leaves_nothing(site, tmp_path, number):
     with site.start("create", "tthvd", "--image", make_image(tmp_path / "image", "exec sleep 600")) as create:
@@ -84,6 +85,7 @@ def test_dead_node_is_shown_and_replaced(site, monkeypatch):
     assert "dead, and to be replaced" in site.output("logs", "tthvd", "--node=1")
 
 
+@pytest.mark.slow
 def test_reboot_stop_and_delete(site):
     site.create("tthvd")
     site.shell("tthvd", "echo kept > ~/note; echo mine > data")

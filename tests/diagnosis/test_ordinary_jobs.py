@@ -102,6 +102,7 @@ def test_a_spawned_child_that_imports_halay_is_no_job(tmp_path):
         assert [[each["pid"] for each in job["ranks"]] for job in jobs_in(tmp_path)] == [[rank.pid]]
 
 
+@pytest.mark.slow
 def test_a_rank_without_a_free_descriptor_is_not_frozen(tmp_path):
     code = """
         import contextlib, resource

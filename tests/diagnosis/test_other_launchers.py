@@ -26,6 +26,7 @@ def tasks(folder, code, count, **variables):
         ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("frozen", ["last", "0"])
 def test_peers_name_a_frozen_rank_and_leave_nothing_running(tmp_path, frozen):
     code = FREEZES.replace("rank == last", f"rank == {frozen}").replace("if rank else", f"if rank and {frozen} else")

@@ -89,6 +89,7 @@ def test_the_process_that_calls_init_answers_and_not_its_parent_or_child(tmp_pat
     assert "slow: in no collective" in told["rank 1"]
 
 
+@pytest.mark.slow
 def test_one_report_covers_every_host(cluster, tmp_path):
     code = """
         os.environ['HOROVOD_RANK'] == '0' or os.environ.update(HOROVOD_STALL_SHUTDOWN_TIME_SECONDS='0')

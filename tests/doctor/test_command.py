@@ -85,6 +85,7 @@ def test_port_identity_and_interface_flags(cluster):
     assert "no working interface named ens1 or eth3" in report.text
 
 
+@pytest.mark.slow
 def test_a_partition(cluster):
     cluster.cut("node2.test", "node3.test")
     report = Report(",".join(cluster.hosts), prefix=cluster.prefix())

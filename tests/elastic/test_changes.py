@@ -134,6 +134,7 @@ def test_a_second_death_during_the_recovery_is_survived(tmp_path, victim_dies):
         assert finish(job, tmp_path)[1] == [4, 2]
 
 
+@pytest.mark.slow
 def test_a_frozen_worker_is_dropped_and_cannot_come_back(tmp_path):
     with elastic_job(*THREE, "--heartbeat-timeout-seconds", 3, *TRAINER, tmp_path) as job:
         await_steps(job, 3)
@@ -167,6 +168,7 @@ def test_a_death_before_the_first_sync_keeps_what_the_script_has_loaded(tmp_path
         assert finish(job, tmp_path) == ([0, 1], [1, 2])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("setup", "error"),
     [

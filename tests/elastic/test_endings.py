@@ -103,6 +103,7 @@ def test_the_reset_limit(tmp_path):
     assert "--reset-limit 1" in job.lines[-1]
 
 
+@pytest.mark.slow
 def test_the_stall_limit_drops_a_worker_that_is_stuck(tmp_path):
     flags = ["-np", 2, "--min-np", 1, "--stall-check-shutdown-time-seconds", 3]
     with elastic_job(*flags, *TRAINER, tmp_path, "step=if step == 3 and worker == 0: time.sleep(600)") as job:

@@ -146,7 +146,7 @@ def test_an_interrupted_rank_is_named_and_the_job_can_start_again(tmp_path):
     assert b"rank 0 (" in error and b"was interrupted" in error and total == b"[2.]"
 
 
-@pytest.mark.parametrize("wait", ["blocking", "asynchronous", "polling"])
+@pytest.mark.parametrize("wait", ["blocking", "asynchronous", pytest.param("polling", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("peer", ["time.sleep(60)", "hvd.allreduce_async(np.ones(1), name='other'); time.sleep(60)"])
 def test_a_stall_warns_and_then_fails(wait, peer):
     limits = ["--stall-check-warning-time-seconds", "1", "--stall-check-shutdown-time-seconds", "2"]

@@ -76,6 +76,7 @@ def test_shutdown_from_a_signal_handler_ends_every_wait(tmp_path):
     assert hvd.allreduce(np.ones(1), op=hvd.Sum) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(1, 2)
 @pytest.mark.parametrize("handler", ["interrupt", "shutdown"])
 @pytest.mark.parametrize("call", ["blocking", "asynchronous"])

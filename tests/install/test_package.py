@@ -11,6 +11,7 @@ from tests.install.venvs import attempt, output
 from tests.pool import ROOT
 
 
+@pytest.mark.slow
 def test_the_sdist_has_what_its_readme_points_to(sdist):
     with tarfile.open(sdist) as archive:
         names = {name.partition("/")[2] for name in archive.getnames()}

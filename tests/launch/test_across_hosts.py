@@ -29,6 +29,7 @@ def test_exit_7_while_a_peer_on_another_host_waits_in_a_collective(cluster):
     assert everywhere(cluster) == []
 
 
+@pytest.mark.slow
 def test_a_large_allreduce_needs_no_room_in_dev_shm():
     code = """
     import numpy, halay.numpy as hvd

@@ -73,6 +73,7 @@ def test_a_stalled_reader_loses_no_output(cluster, environment):
     assert [int(line) for line in output_of(0, output)] == list(range(1, 3001))
 
 
+@pytest.mark.slow
 def test_a_cut_link_ends_the_job(cluster, environment):
     with running_on(cluster, *TWO, "sh", "-c", "echo ready; exec sleep 600", ranks=2, env=environment) as job:
         cluster.cut("node2.test")

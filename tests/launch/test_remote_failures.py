@@ -154,6 +154,7 @@ def test_a_longer_outage_can_be_allowed(cluster):
         assert verdict(job) == (0, "")
 
 
+@pytest.mark.slow
 def test_neither_a_stalled_reader_nor_ctrl_z_is_taken_for_death(cluster, tmp_path):
     code = """
     print("ready")

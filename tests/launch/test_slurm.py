@@ -46,6 +46,7 @@ def submit(slurm, folder, *arguments):
     return (folder / "out").read_bytes()
 
 
+@pytest.mark.slow
 def test_the_manuals_sbatch_file_trains_as_a_single_process_would(slurm, tmp_path):
     manual = (Path(__file__).parents[2] / "docs/slurm.md").read_text()
     (tmp_path / "train.sbatch").write_text(re.search(r"```sh\n(#!/bin/bash.*?)```", manual, re.DOTALL)[1])
@@ -104,6 +105,7 @@ def test_one_failure_ends_both_nodes_with_its_own_code(slurm):
     wait_until_empty(slurm)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", ["halay run", "--nodelist=node2"], ids=["launcher", "srun"])
 def test_a_killed_launcher_or_srun_leaves_no_rank_while_the_allocation_lasts(slurm, victim):
     lasting = [*TWO_TASKS, "sh", "-c", '"$@"; exec sleep 602', "sh"]

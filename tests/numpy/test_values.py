@@ -65,6 +65,7 @@ def test_memory_that_is_twice_in_a_group_is_reduced_once():
     assert (values == 2).all()
 
 
+@pytest.mark.slow
 @pytest.mark.transports("memory")
 def test_an_array_over_2_gib():
     values = np.zeros(2**31 + 77, np.uint8)

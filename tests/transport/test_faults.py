@@ -88,6 +88,7 @@ def test_giving_up_ends_every_stage_beside_a_frozen_host_and_leaves_nothing_behi
             assert left == "0 threads, 0 files"
 
 
+@pytest.mark.slow
 def test_a_rank_may_leave_while_its_last_call_is_still_on_the_wire(cluster):
     code = """
         for root in (0, 4, 2):
@@ -239,6 +240,7 @@ def test_a_rank_that_freezes_inside_a_transfer_is_named(cluster, frozen):
     assert f" s for rank {frozen} (node2.test).".encode() in warning
 
 
+@pytest.mark.slow
 def test_hosts_that_cannot_reach_each_other_are_named(cluster):
     cluster.cut("node2.test", "node3.test")
     code = """
@@ -262,6 +264,7 @@ def test_an_interface_that_a_host_lacks_is_named(cluster):
     assert f"has no working interface named {flag[1]}. It has lo, " in result.stderr.decode()
 
 
+@pytest.mark.slow
 def test_named_interfaces_are_used_and_passed_on_to_nccl(cluster):
     names = [cluster.interface(host) for host in cluster.hosts[:2]]
     code = "hvd.init()\nprint(os.environ['NCCL_SOCKET_IFNAME'], hvd.allreduce(np.ones(99_999), op=hvd.Sum)[-1])"
@@ -284,6 +287,7 @@ def test_a_host_without_gloo_says_what_to_install(cluster):
     assert b"node2.test cannot import" in result.stderr and b'"gloo" extra' in result.stderr
 
 
+@pytest.mark.slow
 def test_a_forked_child_that_exits_leaves_the_connections_alone(cluster):
     code = """
         import gc
