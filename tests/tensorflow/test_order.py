@@ -173,8 +173,9 @@ def test_a_session_can_ignore_a_name_scope_that_differs_by_rank():
             tape.gradient(loss, x, use_generic_names=True),
             tape.get_local_and_global_gradients(loss, [x], use_generic_names=True)[1][0][1],
         ]
+        ops += tf.gradients(ops[0], x, x)
         with tf.compat.v1.Session() as session:
             found = [each.tolist() for each in session.run(ops)]
     mean, me = [1.5, 3], hvd.rank()
     assert found[:7] == [mean, mean, [mean[me]], [1, 2, 2, 4], [2, 4], [me + 1, 2 * (me + 1)], mean]
-    assert found[7:] == [[3, 6], [3, 6]]
+    assert found[7:] == [[3, 6], [3, 6], mean]

@@ -71,12 +71,14 @@ def _backward(
     upstream = [tf.cast(grad, outputs[i].dtype) for i, grad in zip(chosen, upstream, strict=True)]
     process_set = instruction.process_set()
     action, name, ranks, op, prescale, postscale, root, *_ = instruction
+    is_unscoped = name is not None and name.startswith(GENERATED) and name.removeprefix(GENERATED).isdigit()
     if name is not None:
         # A made-up name is not passed on, as the gradient of one op may be taken twice in a graph.
         name = None if name.startswith(GENERATED) else f"gradient of {name}"
 
     def collective(action: Action, tensors: list[Any], *settings: Any, suffix: str = "") -> list[Any]:
-        return apply(Instruction(action, name and name + suffix, ranks, *settings), tensors, order)
+        with _forward.ignoring_name_scope(is_unscoped):
+            return apply(Instruction(action, name and name + suffix, ranks, *settings), tensors, order)
 
     is_linear = op not in _STACKED
     if action is Action.ALLREDUCE:
