@@ -1,5 +1,7 @@
 import copy
 import pickle
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -68,3 +70,12 @@ def test_a_model_is_copied_and_opens_without_halay(tmp_path):
     assert [type(each.layers[0]) for each in copies] == [SyncBatchNormalization, *[type(model.layers[0])] * 2]
     for each in copies:
         np.testing.assert_array_equal(each.layers[0].moving_mean, [1, 1])
+
+
+@on(*ON_TENSORFLOW)
+@pytest.mark.slow
+def test_a_process_that_only_imports_the_binding_loads_the_layer(tmp_path):
+    model = keras.Sequential([keras.Input((2,)), synchronised()])
+    model.save(path := str(tmp_path / f"{hvd.rank()}.keras"))
+    code = f"import halay.keras, tensorflow as tf; print(type(tf.keras.models.load_model({path!r}).layers[0]))"
+    assert "halay.tensorflow.Sync" in subprocess.check_output([sys.executable, "-c", code], text=True)

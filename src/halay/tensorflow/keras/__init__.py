@@ -5,7 +5,7 @@
 from halay._api.basics import *
 from halay._keras.api import Api as _Api
 from halay.tensorflow._compression import Compression
-from halay.tensorflow.keras import _backend, callbacks, elastic
+from halay.tensorflow.keras import _backend, _sync_batch_norm, callbacks, elastic  # noqa: F401  # Registers the layer.
 from halay.tensorflow.keras._optimizer import DistributedOptimizer
 
 __all__ = [
