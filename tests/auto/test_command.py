@@ -54,7 +54,8 @@ def test_a_framework_that_is_too_old_leaves_rank_0_alone(flag, tmp_path):
 
 def test_shard_refuses_a_framework_that_is_too_old(tmp_path):
     (tmp_path / "tensorflow.py").write_text("__version__ = '2.0.1'")
-    finished = run("--shard", "-np", "2", sys.executable, "-c", "import tensorflow; print('went on')", cwd=tmp_path)
+    script = "try: import tensorflow\nexcept ImportError: pass\nprint('went on')"
+    finished = run("--shard", "-np", "2", sys.executable, "-c", script, cwd=tmp_path)
     assert finished.returncode and not finished.stdout
     assert b"needs TensorFlow 2.22 or later" in finished.stderr
 

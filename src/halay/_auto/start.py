@@ -69,7 +69,7 @@ def _install(package: str, mode: Mode, _: ModuleType) -> None:
     except TooOldError as error:
         # A library may have imported it, and may swallow an ImportError. The script itself needs no upgrade.
         if mode is Mode.SHARD or not lockstep.can_meet:
-            raise
+            raise RuntimeError(str(error)) from None
         reason = str(error).rstrip(".")
         lockstep.give_up(reason[0].lower() + reason[1:])
 
