@@ -105,8 +105,7 @@ def test_pickles_find_compressors_and_collectives():
     assert {name.partition(".")[0] for name in saved} == {"numpy", "torch", "tensorflow", "jax"}
     for name, value in saved.items():
         binding, _, rest = name.partition(".")
-        present = operator.attrgetter(rest)(importlib.import_module(f"halay.{binding}"))
-        assert value == present if callable(present) else (type(value), vars(value)) == (type(present), vars(present))
+        assert value == operator.attrgetter(rest)(importlib.import_module(f"halay.{binding}"))
 
 
 def test_a_config_file_with_every_key():

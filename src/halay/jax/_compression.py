@@ -6,23 +6,34 @@ import jax.numpy as jnp
 from halay._api.compression import NoneCompressor
 
 
-class _Rounding:
-    """Sends floating-point arrays in a type of 16 bits."""
+class _Cast:
+    _dtype: Any
 
-    def __init__(self, dtype: Any) -> None:
-        self._dtype = dtype
-
-    def compress(self, tensor: jax.Array) -> tuple[jax.Array, Any]:
+    @classmethod
+    def compress(cls, tensor: jax.Array) -> tuple[jax.Array, Any]:
         is_wider = jnp.issubdtype(tensor.dtype, jnp.floating) and tensor.dtype.itemsize > 2
-        return tensor.astype(self._dtype) if is_wider else tensor, tensor.dtype
+        return tensor.astype(cls._dtype) if is_wider else tensor, tensor.dtype
 
-    def decompress(self, tensor: jax.Array, ctx: Any) -> jax.Array:
+    @staticmethod
+    def decompress(tensor: jax.Array, ctx: Any) -> jax.Array:
         return tensor.astype(ctx)
+
+
+class FP16Compressor(_Cast):
+    """Sends floating-point arrays as float16."""
+
+    _dtype = jnp.float16
+
+
+class BF16Compressor(_Cast):
+    """Sends floating-point arrays as bfloat16, which keeps float32's range."""
+
+    _dtype = jnp.bfloat16
 
 
 class Compression:
     """The choices for the `compression` argument."""
 
     none = NoneCompressor
-    fp16 = _Rounding(jnp.float16)
-    bf16 = _Rounding(jnp.bfloat16)
+    fp16 = FP16Compressor
+    bf16 = BF16Compressor
