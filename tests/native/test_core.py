@@ -125,7 +125,7 @@ def test_extension_has_no_memory_error(link_memory_checked, tmp_path):
     where = run(sys.executable, "-c", "from halay import _native; print(_native.__file__)", env=environment)
     assert where.stdout.startswith(str(package)), where.stderr
     tests = ["tests/numpy/test_properties.py", *(f"tests/engine/test_{name}.py" for name in ("shutdown", "shortcuts"))]
-    tests += ["-k", "np3"]
+    tests += ["-m", "", "-k", "np3 and not gloo and not mpi"]  # The sanitizer stops at any exception of C++ libraries.
     result = run(sys.executable, "-m", "pytest", "-qp", "no:cacheprovider", *tests, env=environment, cwd=ROOT)
     assert result.returncode == 0, result.stdout + result.stderr
 
