@@ -192,5 +192,9 @@ def test_bad_calls_say_what_is_wrong_and_leave_the_timeline_usable(tmp_path):
         time.sleep(0.05)
         hvd.start_timeline(tmp_path / "t.json")
     hvd.allreduce(ONES, name="x")
+    # Rank 0 stops as soon as the call has ended on both, and the other is still recording then.
+    (tmp_path / f"ended on {rank}").touch()
+    wait_until((tmp_path / ("stopped" if rank else "ended on 1")).exists)
     if timeline := finish(tmp_path / "t.json"):
+        (tmp_path / "stopped").touch()
         assert [timeline.names(process) for process in everyone()] == [["allreduce.x"]] * 2

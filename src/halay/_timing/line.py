@@ -163,6 +163,7 @@ class Line:
         elif frame.word is Word.DONE:
             self._answers.put(frame)
         else:
+            self._correct_numbers()
             self.plan = None
             self._wind_up(frame.number)
             self._stop_to_confirm = frame.number
@@ -187,12 +188,17 @@ class Line:
                 if trace.number <= number and trace.closes_at is None:
                     trace.closes_at = time.monotonic() + _GRACE_SECONDS
 
-    def _flush(self) -> None:
-        for trace in list(self._traces):
-            with self._books.lock:
+    def _correct_numbers(self) -> None:
+        with self._books.lock:
+            for trace in self._traces:
                 if trace.number > self._heard and self.plan and trace.has_ended_a_call:
                     # The job has moved on, so rank 0 is not about to start the timeline that this rank expected.
                     trace.number = self._own = self._heard
+
+    def _flush(self) -> None:
+        for trace in list(self._traces):
+            with self._books.lock:
+                self._correct_numbers()
                 is_wanted = trace.number <= self._heard
                 now = time.monotonic()
                 is_over = trace.closes_at is not None and (not trace.has_open_calls or now > trace.closes_at)
