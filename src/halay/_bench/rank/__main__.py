@@ -5,11 +5,13 @@ import fcntl
 import json
 import os
 import queue
+import select
 import shutil
 import signal
 import socket
 import sys
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -46,10 +48,20 @@ def _wake_on_news(connection: socket.socket) -> None:
     fcntl.fcntl(connection, fcntl.F_SETFL, fcntl.fcntl(connection, fcntl.F_GETFL) | os.O_ASYNC)
 
 
+def _lines(connection: socket.socket) -> Iterator[bytes]:
+    """Waits in `poll`: Linux sends no signal while a thread waits in `recv`, even one that is about to stop."""
+    poller = select.poll()
+    poller.register(connection, select.POLLIN)
+    rest = b""
+    while poller.poll() and (received := connection.recv(1 << 16)):
+        *lines, rest = (rest + received).split(b"\n")
+        yield from lines
+
+
 def _listen(connection: socket.socket, requests: "queue.SimpleQueue[dict[str, Any]]", folder: Path) -> None:
     """On its own thread, so that the rank ends with the benchmark even in the middle of a collective."""
     try:
-        for line in connection.makefile("rb"):
+        for line in _lines(connection):
             requests.put(json.loads(line))
     finally:
         shutil.rmtree(folder, ignore_errors=True)  # the benchmark can't, if it was killed
